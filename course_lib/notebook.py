@@ -16,7 +16,7 @@ from course_lib.grading.catalogue import NAMES, select
 from course_lib.grading.grade import answers_folder, grade
 from course_lib.runner.cold import check_script, run_script
 from course_lib.runner.request import FileWorker
-from course_lib.runner.result import Run
+from course_lib.runner.result import Run, log_job
 from course_lib.runner.supervisor import Silence, View
 from course_lib.runner.warm import run_worker
 
@@ -68,6 +68,7 @@ def launch(
     args: Sequence[object] = (),
     *,
     backend: str = "auto",
+    device: str = "auto",
     expect: Verdict | Sequence[Verdict] = "ok",
     timeout: float | None = 120,
     diagnose: bool = True,
@@ -76,16 +77,35 @@ def launch(
     """Call `worker(rank, world_size, *args)` on warm ranks whose process group is ready.
 
     `target` is "path/to/file.py:worker", and the file is read afresh each time. What the ranks return is in
-    `Run.results`. `backend` is "auto", "gloo" or "nccl". The other options are as for `run`.
+    `Run.results`. A worker gets its device from `course_lib.distributed.rank_device()`.
+
+    backend: "auto" takes tensors on the CPU and on the rank's GPU alike. Or "gloo", or "nccl" for GPU tensors only.
+    device: "auto" gives each rank a GPU, shared if there are too few, unless there is none or the backend is "gloo".
+        "cuda" insists on one, and "cpu" hides them all.
+
+    The other options are as for `run`.
     """
     file, _, function = str(target).rpartition(":")
     if not file or not function.isidentifier():
         raise UsageError(f'Name the worker as "path/to/file.py:function", not as {target!r}.')
     check_script(file)
     worker, args = FileWorker(file, function), _as_sequence(args)
-    return _watch(
-        lambda view: run_worker(worker, world_size, args, timeout, view, backend, traced=diagnose), expect, quiet
-    )
+
+    def start(view: View) -> Run:
+        return run_worker(
+            worker,
+            world_size,
+            args,
+            timeout,
+            view,
+            backend,
+            device,
+            diagnose,
+            share_gpus=True,
+            hide_gpus=device == "cpu",
+        )
+
+    return _watch(start, expect, quiet)
 
 
 def check(name: str | None = None, *, folder: str | os.PathLike[str] | None = None) -> None:
@@ -119,6 +139,7 @@ def _watch(start: Callable[[View], Run], expect: str | Sequence[str], quiet: boo
     view = Silence() if quiet else cell.CellView() if _in_kernel() else TerminalView()
     with contextlib.closing(view):
         outcome = start(view)
+    log_job(outcome)
     if _in_kernel() and (not quiet or outcome.verdict not in expected):
         if isinstance(view, cell.CellView):
             view.clear()

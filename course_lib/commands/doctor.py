@@ -9,7 +9,7 @@ import subprocess
 
 from course_lib.display.terminal import TerminalView
 from course_lib.display.text import report
-from course_lib.probe.rank import usable_cores
+from course_lib.probe.cores import usable_cores
 from course_lib.runner.warm import run_worker
 
 
@@ -29,16 +29,23 @@ def main(argv: list[str]) -> int:
 
     import torch
 
-    from course_lib.distributed.placement import choose_placement, usable_gpus
+    from course_lib.distributed.placement import choose_placement, shared_nccl_is_on, usable_gpus
 
     _say("cores", usable_cores())
     names = [torch.cuda.get_device_name(index) for index in range(usable_gpus())]
     _say("GPUs", describe_gpus(names, _gpus_seen_by_driver(), torch.version.cuda))
-    placement = choose_placement(0, 2, gpus=len(names), has_nccl=torch.distributed.is_nccl_available())
+    placement = choose_placement(
+        0,
+        2,
+        gpus=len(names),
+        has_nccl=torch.distributed.is_nccl_available(),
+        share_gpus=True,
+        shared_nccl=shared_nccl_is_on(),
+    )
     _say("2 ranks", placement.reason)
 
     with contextlib.closing(TerminalView()) as view:
-        run = run_worker(_add_up, 2, (), 60, view)
+        run = run_worker(_add_up, 2, (), 60, view, share_gpus=True)
     works = run.results == [3, 3]
     _say("all-reduce", "ok: both ranks got 1 + 2 = 3" if works else f"failed, with results {run.results}")
     if run.findings:
@@ -70,9 +77,9 @@ def _gpus_seen_by_driver() -> int:
 def _add_up(rank: int, world_size: int) -> int:
     import torch
 
-    from course_lib.distributed import place
+    from course_lib.distributed import rank_device
 
-    total = torch.tensor(rank + 1, device=place(rank, world_size).device)
+    total = torch.tensor(rank + 1, device=rank_device())
     torch.distributed.all_reduce(total)
     return int(total)
 

@@ -67,4 +67,4 @@ def _new_folder(settings: Settings) -> Path:
 def _spawned_rank(rank: int, world_size: int, options: Options, settings: Settings, out: Path) -> object:
     from course_lib.distributed import place
 
-    return train_rank(options, settings, out, place(rank, world_size, device=options.device))
+    return train_rank(options, settings, out, place(rank, world_size, device=options.device), world_size)

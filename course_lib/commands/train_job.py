@@ -37,7 +37,7 @@ def train_in_job(me: Identity, options: Options, settings: Settings) -> int:
         _leave(str(error))
     try:
         with _progress(options.out, settings) if me.rank == 0 else contextlib.nullcontext():
-            outcome = train_rank(options, settings, options.out, placement)
+            outcome = train_rank(options, settings, options.out, placement, me.local_world_size)
     except RuntimeError as error:
         if re.search(r"[Tt]imed out|timeout", str(error)) and "gloo" in str(error):
             cause = f"no answer within {options.timeout:g} s, so a link or a node is down, or a rank is stuck"

@@ -23,17 +23,21 @@ class Outcome:
     failure: str = ""  # one that needs no traceback
 
 
-def train_rank(options: Options, settings: Settings, out: Path, placement: "Placement") -> Outcome:
-    """Collective."""
+def train_rank(options: Options, settings: Settings, out: Path, placement: "Placement", local_ranks: int) -> Outcome:
+    """Collective. `local_ranks` is the number of ranks on this machine."""
     # Imported here so that only the ranks pay for importing torch.
     import torch.distributed as dist
 
     from course_lib.distributed import replicas_identical, stop_signals
+    from course_lib.distributed.placement import usable_gpus
     from course_lib.rl.ppo import train
 
     with stop_signals() as signalled:
         if dist.get_rank() == 0:
             print(f"Using {placement.reason}.", flush=True)
+            used = local_ranks if placement.device.type == "cuda" else 0
+            if options.device != "cpu" and (gpus := usable_gpus()) > used:
+                print(unused_gpus_note(gpus, used, settings.num_envs), flush=True)
         try:
             trained = train(
                 settings,
@@ -47,6 +51,13 @@ def train_rank(options: Options, settings: Settings, out: Path, placement: "Plac
             return Outcome(failure=str(error))
         identical = replicas_identical(trained.policy) and replicas_identical(trained.value)
     return Outcome(trained.metrics, trained.reached_return, trained.stopped, identical)
+
+
+def unused_gpus_note(gpus: int, used: int, num_envs: int) -> str:
+    unused = "The GPU is" if gpus == 1 else f"{gpus - used} of {gpus} GPUs {'is' if gpus - used == 1 else 'are'}"
+    ranks = f"Start {gpus} rank{'s' * (gpus > 1)} on this machine (`--ranks {gpus}`)"
+    envs = f" with a `--num-envs` that is a multiple of {gpus}" if num_envs % gpus else ""
+    return f"{unused} left unused. {ranks}{envs}" + ("." if used else ", or share with `--device cuda`.")
 
 
 def summarise(settings: Settings, out: Path, outcome: Outcome) -> int:

@@ -50,6 +50,22 @@ _KNOWN = (
         "12_cluster",
     ),
     (
+        r"No backend type associated with device type cpu",
+        "cpu-tensor-on-nccl",
+        "a collective was given a tensor on the CPU, and NCCL takes only tensors on the GPU",
+        "Make the tensor on this rank's GPU, even a single counter, and move a model there before wrapping it. Or give "
+        'the group a backend for each device: init_process_group("cpu:gloo,cuda:nccl", ...).',
+        "02_backends",
+    ),
+    (
+        r"Duplicate GPU detected|Multiple Ranks are using the same GPU",  # the second from NCCL 2.30 on
+        "duplicate-gpu",
+        "two ranks use the same GPU, which NCCL refuses",
+        "Call torch.cuda.set_device(local_rank) before init_process_group, and put tensors on that GPU and not on "
+        "cuda:0. With fewer GPUs than ranks, start fewer ranks or share the GPUs over gloo.",
+        "02_backends",
+    ),
+    (
         r"Expected to have finished reduction",
         "unused-parameters",
         "the last backward gave no gradient to {unused}, so DDP never finished averaging",

@@ -61,6 +61,6 @@ def payload(call: Call) -> str:
 
 def group_suffix(trace: Trace, call: Call | Wait) -> str:
     """Return nothing for the default group, and otherwise which group is meant."""
-    if isinstance(call, Wait) or call.group == next(iter(trace.groups), call.group):
+    if isinstance(call, Wait) or call.group.partition("/")[0] == next(iter(trace.groups), call.group):
         return ""
     return f" on group {call.group[:8]} ({ranks(trace.groups.get(call.group, [trace.rank]))})"

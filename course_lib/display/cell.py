@@ -64,7 +64,8 @@ def show_run(run: Run) -> None:
     blocks = [_finding(finding, NEUTRAL if run.verdict == "ok" else _FAILURE_COLOR) for finding in run.findings]
     blocks += [_process(rank, output) for rank, output in in_rank_order(run) if output.stdout or output.stderr]
     color = _SUCCESS_COLOR if run.verdict == "ok" else _FAILURE_COLOR
-    blocks.append(_note(f'verdict: <b style="color:{color}">{run.verdict}</b> in {run.seconds:.1f} s'))
+    where = f", on {run.hardware.ran_on}" if run.hardware else ""
+    blocks.append(_note(f'verdict: <b style="color:{color}">{run.verdict}</b> in {run.seconds:.1f} s{where}'))
     display({"text/plain": transcript(run), "text/html": _panel(blocks)}, raw=True)
 
 

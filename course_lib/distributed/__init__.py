@@ -2,7 +2,7 @@
 
 from course_lib.distributed.identity import Identity, identify
 from course_lib.distributed.joining import join
-from course_lib.distributed.placement import Placement, choose_placement, default_world_size, place
+from course_lib.distributed.placement import Placement, choose_placement, default_world_size, place, rank_device
 from course_lib.distributed.rendezvous import local_rendezvous
 from course_lib.distributed.replicas import replicas_identical
 from course_lib.distributed.signals import stop_signals
@@ -18,6 +18,7 @@ __all__ = [
     "join",
     "local_rendezvous",
     "place",
+    "rank_device",
     "replicas_identical",
     "stop_signals",
 ]

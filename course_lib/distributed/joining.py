@@ -32,7 +32,14 @@ def join(me: Identity, *, device: str = "auto", timeout: float = 600) -> Placeme
             f"Rank {me.rank} of {me.world_size} could not meet the others at {me.init_method} within {timeout:g} s. "
             f"Check that all have started, and that every node can reach that address and port. ({cause})"
         ) from error
-    dist.init_process_group(placement.backend, store=store, rank=me.rank, world_size=me.world_size, timeout=limit)
+    dist.init_process_group(
+        placement.backend,
+        store=store,
+        rank=me.rank,
+        world_size=me.world_size,
+        timeout=limit,
+        device_id=placement.device_id,
+    )
     return placement
 
 

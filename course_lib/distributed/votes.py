@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed.placement import device_for_small_messages
+
 T = TypeVar("T")
 
 
-def any_rank(flag: bool, device: torch.device | str = "cpu") -> bool:
-    """Return True on every rank if `flag` is True on any. Collective."""
-    vote = torch.tensor(int(flag), device=device)
+def any_rank(flag: bool, device: torch.device | str | None = None) -> bool:
+    """Return True on every rank if `flag` is True on any. Collective. The default device suits the backend."""
+    vote = torch.tensor(int(flag), device=device_for_small_messages() if device is None else device)
     dist.all_reduce(vote, op=dist.ReduceOp.MAX)
     return bool(vote)
 

@@ -40,7 +40,8 @@ class Answer:
 
         `trial` may call `require` itself. `stuck` is added to the diagnosis if the ranks hang, desync or diverge.
         """
-        run = run_worker(_try, world_size, (str(self.file), trial, args), seconds, Silence(), "gloo", "cpu")
+        call = (str(self.file), trial, args)
+        run = run_worker(_try, world_size, call, seconds, Silence(), "gloo", "cpu", hide_gpus=True)
         results = self._accept(run, stuck).results or []
         require(len(results) == world_size and all(results), "A rank exited before it had finished. Remove the exit.")
         return [result for (result,) in results]

@@ -12,11 +12,16 @@ from typing import Any
 from urllib.parse import urlparse
 
 from course_lib.probe import records, tracer
+from course_lib.probe.cores import thread_share
 from course_lib.probe.frames import site_of
 from course_lib.probe.patching import guarded, wrap
-from course_lib.probe.rank import become_rank, thread_share
+from course_lib.probe.rank import become_rank
+from course_lib.probe.recorder import position
 
 _RING = "512"  # a dump costs in proportion, and the tracer dumps often enough for this
+_FIRST_COLLECTIVES = {"allreduce": "all_reduce", "allgather": "all_gather"} | {
+    name: name for name in ("barrier", "broadcast", "reduce", "gather", "scatter", "reduce_scatter")
+}
 _transfers: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()  # by their Work
 
 
@@ -32,6 +37,13 @@ def watch_groups(c10d: Any) -> None:
         wrap(c10d.ProcessGroup, name, functools.partial(_transfer, name), sees="send and recv")
     for name in ("allreduce", "broadcast", "reduce", "gather", "scatter"):
         wrap(c10d.ProcessGroup, name, _collective)
+    for name, what in _FIRST_COLLECTIVES.items():
+        wrap(c10d.ProcessGroup, name, functools.partial(_connect, what))
+    wrap(
+        sys.modules["torch.distributed"],
+        "_verify_params_across_processes",
+        functools.partial(_connect, "DDP's constructor"),
+    )
     # launch's fork server has imported torch before us, so its public names already point at the originals.
     for name in ("init_process_group", "destroy_process_group"):
         if hasattr(public := sys.modules["torch.distributed"], name):
@@ -57,8 +69,11 @@ def _init_process_group(c10d: Any, original: Callable[..., None], *args: Any, **
         tracer.start(_rendezvous(given), rank, world_size)
     original(*args, **kwargs)
     become_rank(c10d.get_rank())
+    if "nccl" in c10d.get_backend_config():
+        records.record("nccl")
     if trace := tracer.current():
-        trace.joined(c10d.get_rank(), c10d.get_world_size(), c10d.GroupMember.WORLD.group_name)
+        _add_group(c10d, trace, c10d.GroupMember.WORLD)
+        trace.joined(c10d.get_rank(), c10d.get_world_size())
     if "OMP_NUM_THREADS" not in os.environ:
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", c10d.get_world_size()))
         sys.modules["torch"].set_num_threads(thread_share(ranks))
@@ -94,8 +109,28 @@ def _new_group(c10d: Any, original: Callable[..., Any], *args: Any, **kwargs: An
     with trace.waiting_in(wait) if trace.rank in members else contextlib.nullcontext():
         group = original(*args, **kwargs)
     if trace.rank in members:
-        trace.groups[group.group_name] = c10d.get_process_group_ranks(group)
+        _add_group(c10d, trace, group)
     return group
+
+
+@guarded("a process group")
+def _add_group(c10d: Any, trace: tracer.Tracer, group: Any) -> None:
+    name, backends = group.group_name, c10d.get_backend_config(group)
+    trace.groups[name] = c10d.get_process_group_ranks(group)
+    if "nccl" in backends and "gloo" in backends:
+        trace.recorder.renamed[name, "nccl"] = f"{name}/nccl"
+        trace.groups[f"{name}/nccl"] = trace.groups[name]
+    elif "nccl" in backends and group.bound_device_id is None:
+        trace.unconnected.add(name)
+
+
+def _connect(what: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without `device_id`, NCCL waits for the other ranks in a group's first collective, and records it only then."""
+    if not (trace := tracer.current()) or not trace.unconnected or (name := group.group_name) not in trace.unconnected:
+        return original(group, *args, **kwargs)
+    trace.unconnected.remove(name)
+    with trace.waiting_in(trace.count(name, trace.groups[name], what)):
+        return original(group, *args, **kwargs)
 
 
 def _destroy_process_group(c10d: Any, original: Callable[..., None], group: Any = None) -> None:
@@ -135,15 +170,17 @@ def _wait(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) ->
 
 
 def _collective(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-    if args:
-        _note_options(group, args[-1])
+    if len(args) > 1:
+        _note_options(group, args[:-1], args[-1])
     return original(group, *args, **kwargs)
 
 
 @guarded("the roots and reduce operations of collectives")
-def _note_options(group: Any, options: Any) -> None:
-    if (trace := tracer.current()) and (members := trace.groups.get(group.group_name)):
+def _note_options(group: Any, operands: Any, options: Any) -> None:
+    tensors = [it for operand in operands if isinstance(operand, list) for it in operand if not isinstance(it, list)]
+    if tensors and (trace := tracer.current()) and (members := trace.groups.get(group.group_name)):
         parts = [options.reduceOp.op.name] if hasattr(options, "reduceOp") else []
         if 0 <= getattr(options, "rootRank", -1) < len(members):
             parts.append(f"root {members[options.rootRank]}")
-        trace.recorder.note_options(group.group_name, ", ".join(parts))
+        with contextlib.suppress(RuntimeError):  # no backend takes this device, as the call itself is about to say
+            trace.recorder.note_options(position(group, tensors[0].device), ", ".join(parts))

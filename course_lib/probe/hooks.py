@@ -1,5 +1,6 @@
 """Notices ranks starting, raising and exiting, whether multiprocessing, torchrun or the script itself starts them."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -9,10 +10,11 @@ from types import TracebackType
 from typing import Any
 
 from course_lib.probe import groups, records, tracer
+from course_lib.probe.cores import thread_share
 from course_lib.probe.frames import describe
 from course_lib.probe.importhook import when_imported
 from course_lib.probe.patching import wrap
-from course_lib.probe.rank import become_rank, is_rank, thread_share
+from course_lib.probe.rank import become_rank, is_rank, record_gpu_use
 
 
 def install() -> None:
@@ -25,6 +27,7 @@ def install() -> None:
     elif "TORCHELASTIC_RUN_ID" in os.environ and records.RANK_PID not in os.environ:
         become_rank(int(os.environ["RANK"]))
     _watch_uncaught_exceptions()
+    atexit.register(record_gpu_use)
     when_imported("multiprocessing.process", _watch_processes)
     when_imported("multiprocessing.popen_fork", _watch_exits)
     when_imported("multiprocessing.popen_forkserver", _watch_exits)
@@ -94,6 +97,8 @@ def _watch_processes(module: Any) -> None:
             if _record_exception(error):
                 sys.exit(1)
             raise
+        finally:
+            record_gpu_use()  # a forked rank runs no atexit function
         with contextlib.suppress(KeyboardInterrupt):  # the work is done, and a traceback would show only the probe
             tracer.finish()
             if is_rank():

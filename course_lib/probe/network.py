@@ -108,7 +108,8 @@ class Network:
             self._averaged += not how
             if self._passes <= _EARLY_PASSES:
                 self._facts.setdefault("backward_site", site_of())
-        self._recorder.note_gradient(self.key, task)
+        if (group := self._facts["group"]) is not None:
+            self._recorder.note_gradient(group, parameter, self.key, task)
         self._with_gradient.add(name)
         if self._passes <= _EARLY_PASSES or self._passes.bit_count() == 1:
             sample = _project(parameter.grad)

@@ -36,13 +36,13 @@ def become_rank(rank: int) -> None:
                 _take_own_streams(folder, pid)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def thread_share(ranks: int) -> int:
-    """Return how many threads each of `ranks` processes on this machine should compute with."""
-    return max(1, min(int(sys.modules["torch"].get_num_threads()), usable_cores() // max(ranks, 1)))
+def record_gpu_use() -> None:
+    """Record, at a rank's end, whether it ever held a tensor on a GPU and whether `place` was to give it one."""
+    if is_rank() and (torch := sys.modules.get("torch")):
+        placement = sys.modules.get("course_lib.distributed.placement")
+        with contextlib.suppress(Exception):  # a GPU that has failed is the script's to report
+            used = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() > 0
+            records.record("gpu", used=used, wanted=bool(placement and placement.this_rank.wanted_gpu))
 
 
 def _linger_on_abort() -> None:

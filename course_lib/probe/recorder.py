@@ -1,7 +1,10 @@
 """Reads Flight Recorder, and works out who asked for each collective. Its private calls are all here.
 
 gloo and NCCL keep separate rings with entries of the same form. An entry has the Python stack that enqueued it, which
-tells DDP's own collectives from the script's. It does not name a model, so the hooks leave timed notes for that.
+tells DDP's own collectives from the script's. It does not name a model, so the hooks leave notes for that.
+
+A note says how many collectives its backend had started, and holds no time. The recorder's clock is not Python's on
+every system: on macOS it counts from the machine's start.
 """
 
 import bisect
@@ -11,7 +14,7 @@ import pickle
 import sys
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -29,32 +32,40 @@ _ORIGINS = (
     ("constructor", {"_verify_param_shape_across_processes", "_sync_module_states"}),
 )
 
-Note = tuple[Any, ...]  # starts with time.time_ns(), the recorder's clock
+Channel = tuple[str, str]  # a group's name and one of its backends, which counts its collectives by itself
+Position = tuple[Channel, int]  # and how many it has started
+Note = tuple[Any, ...]  # starts with that count
 _this_thread = threading.local()
 
 
 class Recorder:
     def __init__(self) -> None:
-        self._since = time.time_ns()  # the rings outlive a process group
+        self._started = time.time_ns()
+        self._since = max(
+            (it["time_created_ns"] for _, it in _entries(stacks=False)), default=0
+        )  # rings outlive groups
+        self._clock_offset: int | None = None  # from the recorder's clock to ours
         self._calls: dict[tuple[str, int], dict[str, Any]] = {}
         self._buckets: dict[str, tuple[int, int]] = {}  # by network: its latest backward pass, and its buckets so far
-        self._last_time: dict[str, int] = {}
-        self._options: deque[Note] = deque(maxlen=_KEPT)
-        self._wrappers: deque[Note] = deque(maxlen=_KEPT)
-        self._gradients: deque[Note] = deque(maxlen=_KEPT)
+        self._notes: defaultdict[tuple[str, Channel], deque[Note]] = defaultdict(lambda: deque(maxlen=_KEPT))
+        self.renamed: dict[Channel, str] = {}  # the second backend of a group is reported as a group of its own
+        self._latest_gradient: tuple[str, int] | None = None
         self.progress: dict[str, int] = {}  # by group: the number of the last collective enqueued
 
-    def note_options(self, group: str, options: str) -> None:
-        self._options.append((time.time_ns(), group, options))
+    def note_options(self, at: Position, options: str) -> None:
+        """The next collective has these options."""
+        self._notes["options", at[0]].append((at[1], options))
 
-    def note_wrapper(self, network: str | None, site: Site) -> None:
-        """A DDP wrapper's constructor or forward begins."""
-        self._wrappers.append((time.time_ns(), network, site))
+    def note_wrapper(self, at: Position, network: str | None, site: Site) -> None:
+        """A DDP wrapper's forward begins."""
+        self._notes["wrapper", at[0]].append((at[1], network, site))
 
-    def note_gradient(self, network: str, backward_pass: int) -> None:
+    def note_gradient(self, group: str, parameter: Any, network: str, backward_pass: int) -> None:
         """A parameter has its gradient, so a bucket that this thread sends next is of its network."""
-        if not self._gradients or self._gradients[-1][1:3] != (network, backward_pass):
-            self._gradients.append((time.time_ns(), network, backward_pass, str(threading.get_ident())))
+        if self._latest_gradient != (network, backward_pass):
+            self._latest_gradient = network, backward_pass
+            channel, count = position(_bindings()._resolve_process_group(group), parameter.device)
+            self._notes["gradient", channel].append((count, network, backward_pass, str(threading.get_ident())))
 
     def status(self) -> tuple[object, bool]:
         """Return a value that changes with every collective, and whether one may be unfinished. Cheap."""
@@ -66,40 +77,42 @@ class Recorder:
         """Return the collectives that are still in the rings, oldest first."""
         entries = [
             ((backend, entry["record_id"]), entry)
-            for backend, dump in _dump(collectives=True).items()
-            for entry in dump.get("entries", ())
-            if entry["time_created_ns"] >= self._since and not entry["is_p2p"]
+            for backend, entry in _entries(stacks=True)
+            if entry["time_created_ns"] > self._since and not entry["is_p2p"]
         ]
         entries.sort(key=lambda pair: pair[1]["time_created_ns"])
-        notes = list(self._options), list(self._wrappers), list(self._gradients)
-        self._calls = {key: self._calls.get(key) or self._label(entry, *notes) for key, entry in entries[-_KEPT:]}
+        notes = {key: list(some) for key, some in dict(self._notes).items()}
+        self._calls = {key: self._calls.get(key) or self._label(entry, notes) for key, entry in entries[-_KEPT:]}
         for key, entry in entries[-_KEPT:]:
             self._calls[key]["done"] = entry["retired"] or entry["state"] == "completed"
         return list(self._calls.values())
 
-    def _label(self, entry: Any, options: list[Note], wrappers: list[Note], gradients: list[Note]) -> dict[str, Any]:
-        group, created, frames = entry["process_group"][0], entry["time_created_ns"], entry.get("frames", ())
+    def _label(self, entry: Any, notes: dict[tuple[str, Channel], list[Note]]) -> dict[str, Any]:
         backend, _, op = entry["profiling_name"].partition(":")
-        origin = _origin(op, frames)
+        channel, frames = (entry["process_group"][0], backend), entry.get("frames", ())
+        group, origin = self.renamed.get(channel, channel[0]), _origin(op, frames)
+        earlier = entry["op_id" if backend == "gloo" else "collective_seq_id"] - 1  # as `position` counts
+        options, wrapper, gradient = (
+            _latest(notes.get((kind, channel), []), earlier) for kind in ("options", "wrapper", "gradient")
+        )
         call = {
             "group": group,
             "number": entry["collective_seq_id"],
             "op": "barrier" if op == "all_reduce_barrier" else op,
             "origin": origin,
-            "time": created,
+            "time": self._our_time(entry["time_created_ns"]),
             "site": [(frame["filename"], frame["line"]) for frame in frames if is_user_file(frame["filename"])][:2],
         }
         # Elsewhere the ranks' inputs may rightly differ in size.
         if op in ("all_reduce", "broadcast", "reduce", "gather") or (backend, op) == ("gloo", "all_gather"):
             call["size"] = sum(map(math.prod, entry["input_sizes"]))
             call["dtype"] = next(iter(entry["input_dtypes"]), "")
-        wrapper = _latest(wrappers, created)
         if origin in ("buffers", "rebuild") and wrapper:
             call["network"] = wrapper[1]
         elif origin == "bucket":
             if call.get("dtype") == "Int":
                 call["origin"] = "unused"
-            if (gradient := _latest(gradients, created)) and gradient[3] == str(entry.get("thread_id")):
+            if gradient and gradient[3] == str(entry.get("thread_id")):
                 _, network, backward_pass, _ = gradient
                 latest_pass, count = self._buckets.get(network, (None, 0))
                 count = count + 1 if latest_pass == backward_pass else 1
@@ -109,23 +122,42 @@ class Recorder:
                 call["site"] = wrapper[2]
         elif origin in ("call", "backward"):
             call["name"] = _public_name(frames)
-            note = _latest(options, created)
-            if note and note[1] == group and note[0] > self._last_time.get(group, 0):
-                call["options"] = note[2]
-        self._last_time[group] = created
+            if options and options[0] == earlier:
+                call["options"] = options[1]
         self.progress[group] = max(call["number"], self.progress.get(group, 0))
         return call
 
+    def _our_time(self, created: int) -> int:
+        """On another clock, count from our start. That keeps the order, and makes no call later than it was."""
+        if self._clock_offset is None:
+            self._clock_offset = 0 if self._started <= created <= time.time_ns() else self._started - created
+        return created + self._clock_offset
 
-def _dump(collectives: bool) -> dict[str, Any]:
-    bindings = sys.modules["torch"]._C._distributed_c10d
+
+def position(group: Any, device: Any) -> Position:
+    """Return which of the group's backends serves `device`, and how many collectives it has started."""
+    backend = group._get_backend(device)
+    return (group.group_name, backend.name()), backend._get_sequence_number_for_group()
+
+
+def _bindings() -> Any:
+    return sys.modules["torch"]._C._distributed_c10d
+
+
+def _entries(stacks: bool) -> list[tuple[str, Any]]:
+    dumps = _dump(collectives=True, stacks=stacks)
+    return [(backend, entry) for backend, dump in dumps.items() for entry in dump.get("entries", ())]
+
+
+def _dump(collectives: bool, stacks: bool = False) -> dict[str, Any]:
+    bindings = _bindings()
     if not hasattr(bindings, _DUMPS["gloo"]):
         blind_spots["collectives on gloo"] = f"this version of torch has no `{_DUMPS['gloo']}`"
     _refuse_lazy_imports_to_dumps()
     dumps = {backend: getattr(bindings, name) for backend, name in _DUMPS.items() if hasattr(bindings, name)}
     _this_thread.dumping = True
     try:
-        return {backend: pickle.loads(dump(collectives, collectives, False)) for backend, dump in dumps.items()}
+        return {backend: pickle.loads(dump(collectives, stacks, False)) for backend, dump in dumps.items()}
     finally:
         _this_thread.dumping = False
 
@@ -142,8 +174,8 @@ def _refuse_lazy_imports_to_dumps() -> None:
     wrap(sys.modules["torch"], "__getattr__", lazy_attribute)
 
 
-def _latest(notes: list[Note], moment: int) -> Note | None:
-    index = bisect.bisect_right(notes, moment, key=lambda note: note[0])
+def _latest(notes: list[Note], count: int) -> Note | None:
+    index = bisect.bisect_right(notes, count, key=lambda note: note[0])
     return notes[index - 1] if index else None
 
 

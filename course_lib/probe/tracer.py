@@ -35,6 +35,7 @@ class Tracer:
     def __init__(self, path: str, rendezvous: str, rank: int | None, world_size: int | None) -> None:
         self.pid, self.rank, self.world_size = os.getpid(), -1 if rank is None else rank, world_size or 0
         self.groups: dict[str, list[int]] = {}
+        self.unconnected: set[str] = set()  # NCCL groups that will connect in their first collective
         self.creations: deque[dict[str, Any]] = deque(maxlen=256)
         self.recorder = Recorder()
         self.training = Training(self.recorder)
@@ -48,8 +49,8 @@ class Tracer:
         self._watcher = threading.Thread(target=self._watch, name="ddp-course probe", daemon=True)
         self._watcher.start()
 
-    def joined(self, rank: int, world_size: int, group: str) -> None:
-        self.rank, self.world_size, self.groups[group], self.state = rank, world_size, [*range(world_size)], "running"
+    def joined(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size, self.state = rank, world_size, "running"
         if os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")) == "0":
             blind_spots["collectives"] = "Flight Recorder is switched off by a buffer size of 0"
         self.write()
@@ -96,23 +97,26 @@ class Tracer:
             in_torch = frame is not None and any(room in frame.f_code.co_filename for room in _WAITING_ROOMS)
             handled: Any = sys._current_exceptions().get(self._rank_thread)
             handled = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
-            trace = self._facts | {
-                "pid": self.pid,
-                "rank": self.rank,
-                "world_size": self.world_size,
-                "state": self.state,
-                "groups": dict(self.groups),
-                "creations": list(self.creations),
-                "calls": calls,
-                "progress": self.recorder.progress | self._counts,
-                "stalled": stalled,
-                "blocked": stalled and (self._wait is not None or (idle and in_torch)),
-                "wait": self._wait,
-                "site": site_of(frame) if frame else (),
-                "handling": f"{type(handled).__name__}: {handled}"[:200] if handled and stalled else "",
-                "networks": [network.facts() for network in self.training.networks],
-                "blind_spots": dict(blind_spots),
-            }
+            trace = (
+                self._facts
+                | {
+                    "pid": self.pid,
+                    "rank": self.rank,
+                    "world_size": self.world_size,
+                    "state": self.state,
+                    "groups": dict(self.groups),
+                    "creations": list(self.creations),
+                    "calls": calls,
+                    "progress": self._counts | self.recorder.progress,  # both count an NCCL group's first collective
+                    "stalled": stalled,
+                    "blocked": stalled and (self._wait is not None or (idle and in_torch)),
+                    "wait": self._wait,
+                    "site": site_of(frame) if frame else (),
+                    "handling": f"{type(handled).__name__}: {handled}"[:200] if handled and stalled else "",
+                    "networks": [network.facts() for network in self.training.networks],
+                    "blind_spots": dict(blind_spots),
+                }
+            )
             del frame, handled
             with open(self._path + ".new", "w") as file:
                 file.write(json.dumps(trace, separators=(",", ":")))

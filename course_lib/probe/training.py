@@ -10,7 +10,7 @@ from typing import Any
 from course_lib.probe.frames import site_of
 from course_lib.probe.network import Network
 from course_lib.probe.patching import blind_spots, guarded, wrap
-from course_lib.probe.recorder import Recorder
+from course_lib.probe.recorder import Recorder, position
 
 _MOST_NETWORKS = 64
 
@@ -42,7 +42,7 @@ class Training:
     @guarded("a model in DDP")
     def before_forward(self, ddp: Any) -> None:
         known = self._of_wrapper.get(ddp)
-        self._recorder.note_wrapper(known[0].key if known else None, site_of())
+        self._recorder.note_wrapper(position(ddp.process_group, ddp.device), known[0].key if known else None, site_of())
 
     @guarded("a model in DDP")
     def after_forward(self, ddp: Any, inputs: tuple[Any, ...]) -> None:

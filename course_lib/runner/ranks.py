@@ -16,8 +16,8 @@ import torch.multiprocessing as mp
 from course_lib.distributed import place
 from course_lib.distributed.rendezvous import use_loopback
 from course_lib.errors import UsageError
+from course_lib.probe.cores import thread_share
 from course_lib.probe.hooks import install
-from course_lib.probe.rank import thread_share
 from course_lib.runner.request import REQUEST, Request, result_file
 
 # Keeps the group alive until the process ends. If a DDP wrapper held the last reference, it would join gloo's threads
@@ -55,9 +55,12 @@ def _rank(rank: int, request: Request, folder: Path) -> None:
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(thread_share(world_size)))
     torch.set_num_threads(int(threads.split(",")[0]))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    placement = place(rank, world_size, device=request.device, backend=request.backend)
+    placement = place(rank, world_size, device=request.device, backend=request.backend, share_gpus=request.share_gpus)
+    backend = placement.backend
+    if backend == "nccl" and request.backend == "auto":
+        backend = "cpu:gloo,cuda:nccl"  # so that a worker that was written for the CPU runs here too
     store = dist.FileStore(str(folder / "store"), world_size)
-    dist.init_process_group(placement.backend, store=store, rank=rank, world_size=world_size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=placement.device_id)
     _groups.append(dist.group.WORLD)
     # A rank that left at once would hang up on peers that are still connecting. The store is no collective.
     store.set(f"connected/{rank}", "")

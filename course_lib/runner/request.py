@@ -20,6 +20,7 @@ class Request:
     world_size: int
     backend: str
     device: str
+    share_gpus: bool
     # The fork server is older than the request, so it has to be told the caller's present state.
     cwd: str
     environment: dict[str, str]

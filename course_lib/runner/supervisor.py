@@ -8,6 +8,7 @@ from typing import Protocol
 from course_lib.diagnosis.advice import explain_desync
 from course_lib.diagnosis.desync import Desync
 from course_lib.diagnosis.divergence import find_divergence
+from course_lib.diagnosis.hardware import hardware_of
 from course_lib.diagnosis.outcome import Evidence, diagnose, first_desync, rank_failures, stuck_rendezvous
 from course_lib.diagnosis.paths import shorten_paths
 from course_lib.diagnosis.trace import worlds
@@ -84,8 +85,8 @@ def supervise(job: Job, start_keeper: StartKeeper, timeout: float | None, view: 
     job.stop()
     found = diagnose(evidence)
     outputs = {rank: job.streams.output(rank) for rank in sorted(set(job.ranks.values()))}
-    seconds = time.monotonic() - started
-    return Run(found.verdict, found.findings, outputs, job.streams.output(None), seconds, found.timeline)
+    main, seconds = job.streams.output(None), time.monotonic() - started
+    return Run(found.verdict, found.findings, outputs, main, seconds, found.timeline, hardware=hardware_of(job.records))
 
 
 class _Watch:

@@ -88,6 +88,9 @@ def run_worker(
     device: str = "auto",
     traced: bool = True,
     relayed_signals: Sequence[int] = (),
+    *,
+    share_gpus: bool = False,
+    hide_gpus: bool = False,
 ) -> Run:
     """Call `worker(rank, world_size, *args)` on each rank. Starting the server does not count against `timeout`."""
     check_world_size(world_size)
@@ -96,7 +99,8 @@ def run_worker(
         call = cloudpickle.dumps((worker, tuple(args)))
     except Exception as error:
         raise UsageError(f"The worker's arguments cannot be sent to another process: {error}") from None
-    request = Request(call, world_size, backend, device, os.getcwd(), job_environment(traced), list(sys.path))
+    environment = job_environment(traced) | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {})
+    request = Request(call, world_size, backend, device, share_gpus, os.getcwd(), environment, list(sys.path))
     _server.ensure_running()
     with Job(view.write) as job, job.relaying(relayed_signals):
         (job.folder / REQUEST).write_bytes(pickle.dumps(request))
