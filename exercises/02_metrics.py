@@ -11,13 +11,16 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 TASKS = ("walk", "run", "jump")
 
 
 def mean_returns(episodes: list[tuple[str, float]]) -> dict[str, float]:
     totals = {}  # sum and count
     for task, episode_return in episodes:
-        totals[task] = totals.get(task, 0) + torch.tensor([episode_return, 1], dtype=torch.float64)
+        pair = torch.tensor([episode_return, 1], dtype=torch.float64, device=rank_device())
+        totals[task] = totals.get(task, 0) + pair
     for pair in totals.values():
         dist.all_reduce(pair)
     return {task: (total / count).item() for task, (total, count) in totals.items()}
@@ -28,4 +31,4 @@ def log(episodes: list[tuple[str, float]], write: Callable[[dict[str, float]], N
         write(mean_returns(episodes))
 
 
-# As handed out: 667ce5f95165
+# As handed out: f23568608496

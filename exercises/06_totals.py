@@ -11,10 +11,12 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 def evaluate(play: Callable[[int], tuple[float, int]], episodes: int) -> tuple[float, float, int]:
     """Return the mean return, the best return and the total number of steps. Collective."""
     raise NotImplementedError
 
 
-# As handed out: 75d5dca97b9d
+# As handed out: 321d9e62153c

@@ -12,6 +12,8 @@ learn nonsense. Repair it so that it does what the paragraph above says.
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 BATCH, MOST = 32, 2
 
 
@@ -19,10 +21,10 @@ def update_some(learners: list) -> None:
     """Collective."""
     ready = [learner for learner in learners if learner.waiting >= BATCH]
     ready.sort(key=lambda learner: -learner.waiting)
-    count = torch.tensor(min(len(ready), MOST))
+    count = torch.tensor(min(len(ready), MOST), device=rank_device())
     dist.all_reduce(count, op=dist.ReduceOp.MIN)
     for learner in ready[: int(count)]:
         learner.update()
 
 
-# As handed out: 23be1ce3bf9f
+# As handed out: 5575cb208a0e

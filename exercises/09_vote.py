@@ -15,10 +15,12 @@ It runs on every step, so it may call only one collective. `all_gather_object` c
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 def vote(batches: dict[str, int], out_of_time: bool, failed: bool) -> tuple[dict[str, int], bool, int | None]:
     """Collective."""
     raise NotImplementedError
 
 
-# As handed out: bc6e6ceaa738
+# As handed out: 9ab5e0beae7c

@@ -15,6 +15,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 class Feed:
     def __init__(self, room: int) -> None:
@@ -31,10 +33,10 @@ class Feed:
             self.queue.append(rollout)
 
         batch = self.queue.popleft() if self.queue else None
-        ready = torch.tensor(int(batch is not None))
+        ready = torch.tensor(int(batch is not None), device=rank_device())
         dist.all_reduce(ready, op=dist.ReduceOp.MIN)
         if ready:
             train(batch)
 
 
-# As handed out: 970eedeaa515
+# As handed out: 36bd0e4990cd

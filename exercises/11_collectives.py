@@ -16,7 +16,7 @@ def learn(model: DDP, optimizer: torch.optim.Optimizer, minibatches: list[tuple[
     losses = []
     for _ in range(epochs):
         for inputs, targets in minibatches:
-            rows = torch.tensor(len(inputs))
+            rows = torch.tensor(len(inputs), device=inputs.device)
             dist.all_reduce(rows)
             loss = (model(inputs) - targets).square().sum() / rows
             optimizer.zero_grad()
@@ -29,4 +29,4 @@ def learn(model: DDP, optimizer: torch.optim.Optimizer, minibatches: list[tuple[
     return losses
 
 
-# As handed out: 45134145ed4d
+# As handed out: bae1718337a3

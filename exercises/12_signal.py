@@ -14,6 +14,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 def train(update: Callable[[], None], save: Callable[[], None], updates: int) -> None:
     """Call `update`, which is a collective, `updates` times or until a warning comes. Then call `save`."""
@@ -26,7 +28,7 @@ def train(update: Callable[[], None], save: Callable[[], None], updates: int) ->
     signal.signal(signal.SIGUSR1, on_warning)
     for _ in range(updates):
         update()
-        votes = torch.tensor(int(stop))
+        votes = torch.tensor(int(stop), device=rank_device())
         dist.all_reduce(votes)
         stop = votes.item() > 0
         if stop:
@@ -35,4 +37,4 @@ def train(update: Callable[[], None], save: Callable[[], None], updates: int) ->
         save()
 
 
-# As handed out: e3906b1c261a
+# As handed out: 6afee72b6071

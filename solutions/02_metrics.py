@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 TASKS = ("walk", "run", "jump")
 
 
@@ -19,7 +21,7 @@ def mean_returns(episodes: list[tuple[str, float]]) -> dict[str, float]:
     # Why this is right: collectives pair up by position, so their number and order must not depend on a rank's data.
     # A row for each of TASKS, finished or not, means the same on every rank, and the whole table takes one call.
     # Tasks are left out only afterwards, by counts that all ranks share.
-    totals = torch.zeros(len(TASKS), 2, dtype=torch.float64)  # sum and count
+    totals = torch.zeros(len(TASKS), 2, dtype=torch.float64, device=rank_device())  # sum and count
     for task, episode_return in episodes:
         totals[TASKS.index(task)] += totals.new_tensor([episode_return, 1])
     dist.all_reduce(totals)
@@ -27,7 +29,8 @@ def mean_returns(episodes: list[tuple[str, float]]) -> dict[str, float]:
     # starter:
     # totals = {}  # sum and count
     # for task, episode_return in episodes:
-    #     totals[task] = totals.get(task, 0) + torch.tensor([episode_return, 1], dtype=torch.float64)
+    #     pair = torch.tensor([episode_return, 1], dtype=torch.float64, device=rank_device())
+    #     totals[task] = totals.get(task, 0) + pair
     # for pair in totals.values():
     #     dist.all_reduce(pair)
     # return {task: (total / count).item() for task, (total, count) in totals.items()}

@@ -15,7 +15,7 @@ def average_gradients(model: nn.Module, rows: int) -> None:
     # Why this is right: a rank's gradient is the sum over its rows divided by `rows`. Multiplied by rows / total, it
     # is that sum divided by the total, and these add up over the ranks to the pooled mean. The world size never
     # appears: dividing by it is the special case of equal shards, which is all that DDP knows.
-    total = torch.tensor(rows)
+    total = torch.tensor(rows, device=next(model.parameters()).device)
     dist.all_reduce(total)
     for parameter in model.parameters():
         parameter.grad *= rows / total.item()

@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 def evaluate(play: Callable[[int], tuple[float, int]], episodes: int) -> tuple[float, float, int]:
     """Return the mean return, the best return and the total number of steps. Collective."""
@@ -18,7 +20,7 @@ def evaluate(play: Callable[[int], tuple[float, int]], episodes: int) -> tuple[f
     # Why this is right: each episode has a row, which one rank fills and the others leave at zero, so the sum is the
     # table that one process would have made. All arithmetic comes after that, and so a rank with no episode needs no
     # mean or maximum of its own. There is one collective, outside the loop, and float64 counts exactly up to 2**53.
-    table = torch.zeros(episodes, 2, dtype=torch.float64)
+    table = torch.zeros(episodes, 2, dtype=torch.float64, device=rank_device())
     for seed in range(dist.get_rank(), episodes, dist.get_world_size()):
         table[seed] = table.new_tensor(play(seed))
     dist.all_reduce(table)

@@ -12,6 +12,8 @@ learn nonsense. Repair it so that it does what the paragraph above says.
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 BATCH, MOST = 32, 2
 
 
@@ -21,7 +23,7 @@ def update_some(learners: list) -> None:
     # Why this is right: to agree on how many backward passes to run only stops the hang. Gradients are paired by their
     # order alone, so the ranks must also agree on which models, and on which comes first. Here both follow from sums
     # that all ranks share, and `sorted` leaves equal totals in the order of the list, which is shared too.
-    table = torch.tensor([[learner.waiting >= BATCH, learner.waiting] for learner in learners])
+    table = torch.tensor([[learner.waiting >= BATCH, learner.waiting] for learner in learners], device=rank_device())
     dist.all_reduce(table)
     ranks_ready, waiting = table.T.tolist()
     ready = [index for index, count in enumerate(ranks_ready) if count == dist.get_world_size()]
@@ -30,7 +32,7 @@ def update_some(learners: list) -> None:
     # starter:
     # ready = [learner for learner in learners if learner.waiting >= BATCH]
     # ready.sort(key=lambda learner: -learner.waiting)
-    # count = torch.tensor(min(len(ready), MOST))
+    # count = torch.tensor(min(len(ready), MOST), device=rank_device())
     # dist.all_reduce(count, op=dist.ReduceOp.MIN)
     # for learner in ready[: int(count)]:
     #     learner.update()

@@ -15,6 +15,8 @@ It runs on every step, so it may call only one collective. `all_gather_object` c
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 def vote(batches: dict[str, int], out_of_time: bool, failed: bool) -> tuple[dict[str, int], bool, int | None]:
     """Collective."""
@@ -24,7 +26,8 @@ def vote(batches: dict[str, int], out_of_time: bool, failed: bool) -> tuple[dict
     # on?", and a healthy rank enters a number above every rank's. One all_gather of the ballots would do as well.
     names, nobody = sorted(batches), dist.get_world_size()
     go_on = not (out_of_time or failed)
-    ballot = torch.tensor([*(batches[name] for name in names), go_on, dist.get_rank() if failed else nobody])
+    answers = [*(batches[name] for name in names), go_on, dist.get_rank() if failed else nobody]
+    ballot = torch.tensor(answers, device=rank_device())
     dist.all_reduce(ballot, op=dist.ReduceOp.MIN)
     *updates, all_go_on, culprit = ballot.tolist()
     return dict(zip(names, updates, strict=True)), not all_go_on, None if culprit == nobody else culprit

@@ -15,6 +15,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 class Feed:
     def __init__(self, room: int) -> None:
@@ -34,7 +36,7 @@ class Feed:
         if rollout is not None:
             self.queue.append(rollout)
 
-        ready = torch.tensor(int(len(self.queue) > 0))
+        ready = torch.tensor(int(len(self.queue) > 0), device=rank_device())
         dist.all_reduce(ready, op=dist.ReduceOp.MIN)
         if ready:
             train(self.queue.popleft())
@@ -44,7 +46,7 @@ class Feed:
         #     self.queue.append(rollout)
         #
         # batch = self.queue.popleft() if self.queue else None
-        # ready = torch.tensor(int(batch is not None))
+        # ready = torch.tensor(int(batch is not None), device=rank_device())
         # dist.all_reduce(ready, op=dist.ReduceOp.MIN)
         # if ready:
         #     train(batch)

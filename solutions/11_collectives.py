@@ -19,7 +19,7 @@ def learn(model: DDP, optimizer: torch.optim.Optimizer, minibatches: list[tuple[
     # known and when it is needed. The row counts are all known before the first step, and no step reads the pooled
     # losses, so each kind can travel as one tensor. Only the gradients are needed as soon as they are known. The
     # barrier did nothing that the gradients' all-reduce does not do already.
-    totals = torch.tensor([len(inputs) for inputs, _ in minibatches])
+    totals = torch.tensor([len(inputs) for inputs, _ in minibatches], device=model.device)
     dist.all_reduce(totals)
     for _ in range(epochs):
         for (inputs, targets), rows in zip(minibatches, totals, strict=True):
@@ -34,7 +34,7 @@ def learn(model: DDP, optimizer: torch.optim.Optimizer, minibatches: list[tuple[
     # starter:
     # for _ in range(epochs):
     #     for inputs, targets in minibatches:
-    #         rows = torch.tensor(len(inputs))
+    #         rows = torch.tensor(len(inputs), device=inputs.device)
     #         dist.all_reduce(rows)
     #         loss = (model(inputs) - targets).square().sum() / rows
     #         optimizer.zero_grad()

@@ -49,7 +49,7 @@ def save(learner: Learner, path: Path) -> None:
     # positions are the one part that differs between ranks, so they are pooled and stored by environment: each rank
     # fills in its own rows, and a sum puts them together. That collective stands outside the `if`. The old file is
     # never opened, only replaced, in one atomic step and by a file that is already whole.
-    positions = torch.zeros(NUM_ENVS, 2, dtype=torch.float64)
+    positions = learner.positions.new_zeros(NUM_ENVS, 2)
     positions[learner.my_envs] = learner.positions
     dist.all_reduce(positions)
     if dist.get_rank() == 0:
@@ -78,7 +78,7 @@ def load(learner: Learner, path: Path) -> None:
     learner.policy.module.load_state_dict(state["policy"])
     learner.optimizer.load_state_dict(state["optimizer"])
     learner.generator.set_state(state["generator"])
-    learner.positions = state["positions"][learner.my_envs]
+    learner.positions = state["positions"][learner.my_envs].to(learner.positions.device)
     learner.updates = state["updates"]
     # starter:
     # raise NotImplementedError

@@ -14,6 +14,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from course_lib.distributed import rank_device
+
 
 def train(update: Callable[[], None], save: Callable[[], None], updates: int) -> None:
     """Call `update`, which is a collective, `updates` times or until a warning comes. Then call `save`."""
@@ -26,7 +28,7 @@ def train(update: Callable[[], None], save: Callable[[], None], updates: int) ->
     signal.signal(signal.SIGUSR1, on_warning)
     for _ in range(updates):
         update()
-        votes = torch.tensor(int(stop))
+        votes = torch.tensor(int(stop), device=rank_device())
         dist.all_reduce(votes)
         # solution:
         # Why this is right: the flag belongs to the handler and to one rank, and may change between any two lines.
