@@ -1,9 +1,11 @@
+# `make gpu` installs nothing. It takes the Python that you name, or else that of .venv, or else python3.
+GPU_PYTHON := $(or $(PYTHON),$(if $(wildcard .venv/.installed),.venv/bin/python),python3)
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LESSONS ?= $(sort $(wildcard notebooks/*.ipynb))
 
-.PHONY: lab setup test lint notebooks exercises html acceptance bench
+.PHONY: lab setup test lint notebooks exercises html acceptance bench gpu
 
 lab: $(INSTALLED)  ## open lesson 00; pass options to JupyterLab with LAB_FLAGS=--no-browser
 	$(BIN)/ddp-course lab $(LAB_FLAGS)
@@ -18,8 +20,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-notebooks: $(INSTALLED)  ## run the lessons and store their outputs; choose some with LESSONS=...
-	PATH="$(CURDIR)/$(BIN):$$PATH" DDP_COURSE_WORLD_SIZE=2 DDP_COURSE_EXERCISES=no-answers \
+notebooks: $(INSTALLED)  ## run the lessons on the CPU and store their outputs; choose some with LESSONS=...
+	PATH="$(CURDIR)/$(BIN):$$PATH" DDP_COURSE_WORLD_SIZE=2 DDP_COURSE_EXERCISES=no-answers CUDA_VISIBLE_DEVICES= \
 		$(BIN)/jupyter nbconvert --to notebook --inplace --execute \
 		--ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True $(LESSONS)
 
@@ -36,6 +38,9 @@ acceptance: $(INSTALLED)  ## long repeats, learning over several seeds, and seco
 
 bench: $(INSTALLED)  ## run it on an otherwise idle machine
 	@status=0; for benchmark in launch probe ppo backpressure; do $(BIN)/python benchmarks/$$benchmark.py || status=1; done; exit $$status
+
+gpu:  ## all that needs a GPU, with a report in build/gpu; choose with PARTS="tests 00 speed", RANKS=8 or GPUS=simulated
+	$(GPU_PYTHON) -m tests.gpu.report $(PARTS) $(GPUS:%=--gpus=%) $(RANKS:%=--ranks=%) $(REPORTS:%=--out=%)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The course needs Python 3.11 or newer, \

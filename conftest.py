@@ -1,12 +1,13 @@
-"""Makes a bare `pytest --nbval` strict, repeatable and independent of the machine."""
+"""Makes a bare `pytest --nbval` strict, repeatable and independent of the machine, and adds `--gpus` and `--ranks`."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-os.environ["DDP_COURSE_WORLD_SIZE"] = "2"  # the stored outputs are those of two ranks, however many GPUs there are
-os.environ["DDP_COURSE_EXERCISES"] = "no-answers"  # and of a learner who has not begun, whatever is in exercises/
+pytest_plugins = ["course_lib.pytest_gpus"]
+
+os.environ["DDP_COURSE_EXERCISES"] = "no-answers"  # the stored outputs are those of a learner who has not begun
 
 collect_ignore = ["course_lib"]  # in a copy it links to the installed package, which has the lessons once more
 

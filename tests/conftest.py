@@ -1,16 +1,16 @@
 import contextlib
 import socket
+import textwrap
 
 import pytest
-import torch
 
-from tests.support import Kernel
+from course_lib.distributed.placement import usable_gpus
+from tests.support import ROOT, Kernel
 
 
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("gpu"):
-        if torch.cuda.device_count() < marker.args[0]:
-            pytest.skip(f"needs {marker.args[0]} CUDA device(s), found {torch.cuda.device_count()}")
+    if item.get_closest_marker("gpu") and not (item.config.option.gpus or usable_gpus()):
+        pytest.skip("needs a GPU, or `--gpus simulated`")
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +18,20 @@ def plain_environment(monkeypatch):
     """A learner's shell has none of these, and each would hide a fault."""
     for name in ("PYTHONUNBUFFERED", "OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def worker(tmp_path):
+    """Write a worker with this body, beside the names of programs/faults.py, and return its target for `launch`."""
+
+    def write(body, top=""):
+        imports = f"import os, sys, time, torch, torch.distributed as dist; sys.path.append('{ROOT}/tests/programs'); "
+        imports += "from faults import *; from course_lib.distributed import any_rank, place, rank_device"
+        head = f"{imports}\n{top}\ndef worker(rank, world_size):\n"
+        (tmp_path / "worker.py").write_text(head + textwrap.indent(textwrap.dedent(body), "    "))
+        return f"{tmp_path}/worker.py:worker"
+
+    return write
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """What several test files need: real kernels, the real command, and a watch on processes."""
 
+import ast
+import collections
 import contextlib
 import os
 import subprocess
@@ -17,6 +19,7 @@ from course_lib.rl.metrics import read_metrics
 ROOT = Path(__file__).parents[1]
 WORKERS = ROOT / "tests" / "programs" / "workers.py"
 COMMAND = [str(Path(sys.executable).with_name("ddp-course"))]
+ANY = ["ok", "crashed", "desynced", "diverged", "timed-out"]
 
 
 def ddp_course(*args, **options):
@@ -86,6 +89,26 @@ def assert_whole(folder, last=None):
 def line_of(file, text):
     (number,) = [n for n, line in enumerate(Path(file).read_text().splitlines(), 1) if text in line]
     return number
+
+
+def functions_in(path):
+    return {node.name: node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)}
+
+
+def assert_found(job, verdict, words, path, within=None):
+    assert job.verdict == verdict, job.findings
+    finding = job.findings[0]
+    assert words in f"{finding.message} {finding.fix}"
+    marked = {n for n, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# <- here")}
+    if within:
+        marked &= set(range(within.lineno, within.end_lineno + 1))
+    assert any(place.file.endswith(path.name) and place.line in marked for place in finding.locations), finding
+    assert max(collections.Counter(place.rank for place in finding.locations).values()) <= 2
+    assert finding.fix and (ROOT / "notebooks" / f"{finding.lesson}.ipynb").exists()
+
+
+def assert_silent(job):
+    assert (job.verdict, job.findings) == ("ok", ())
 
 
 class Kernel:

@@ -1,40 +1,16 @@
 """Real faulty programs get their verdict and a marked line. Their fixed twins, and healthy programs, get no finding."""
 
-import ast
-import collections
-
 import pytest
 
 from course_lib import launch, run
-from tests.support import ROOT
+from tests.support import ANY, ROOT, assert_found, assert_silent, functions_in
 
 PROGRAMS, CASES = ROOT / "tests" / "programs", ROOT / "tests" / "cases"
-ANY = ["ok", "crashed", "desynced", "diverged", "timed-out"]
 
 
 @pytest.fixture(params=[0, *(pytest.param(n, marks=pytest.mark.acceptance) for n in range(1, 11))], autouse=True)
 def repeat():
     """Once in `make test`, and ten times in `make acceptance`."""
-
-
-def functions_in(path):
-    return {node.name: node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)}
-
-
-def assert_found(job, verdict, words, path, within=None):
-    assert job.verdict == verdict, job.findings
-    finding = job.findings[0]
-    assert words in f"{finding.message} {finding.fix}"
-    marked = {n for n, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# <- here")}
-    if within:
-        marked &= set(range(within.lineno, within.end_lineno + 1))
-    assert any(place.file.endswith(path.name) and place.line in marked for place in finding.locations), finding
-    assert max(collections.Counter(place.rank for place in finding.locations).values()) <= 2
-    assert finding.fix and (ROOT / "notebooks" / f"{finding.lesson}.ipynb").exists()
-
-
-def assert_silent(job):
-    assert (job.verdict, job.findings) == ("ok", ())
 
 
 SCRIPTS = {

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from course_lib.commands.doctor import describe_gpus
+from course_lib.commands.train_rank import unused_gpus_note
 from course_lib.rl.checkpoint import FORMAT, load_policy
 from course_lib.rl.evaluation import play
 from course_lib.rl.metrics import read_metrics
@@ -132,6 +133,18 @@ def test_train_listens_on_loopback_only_and_ends_on_ctrl_c(tmp_path):
     assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
     assert command.communicate()[1].endswith(b"interrupted.\n")
     assert torch.load(tmp_path / "checkpoint.pt")["format"] == FORMAT
+
+
+@pytest.mark.parametrize(
+    ("gpus", "used", "text"),
+    [
+        (8, 2, "6 of 8 GPUs are left unused. Start 8 ranks on this machine (`--ranks 8`)."),
+        (5, 4, "1 of 5 GPUs is left unused. Start 5 ranks on this machine (`--ranks 5`) with a `--num-envs` that is"),
+        (1, 0, "The GPU is left unused. Start 1 rank on this machine (`--ranks 1`), or share with `--device cuda`."),
+    ],
+)
+def test_train_says_how_to_use_idle_gpus(gpus, used, text):
+    assert unused_gpus_note(gpus, used, num_envs=24).startswith(text)
 
 
 def test_doctor():

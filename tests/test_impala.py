@@ -203,8 +203,3 @@ def test_cartpole_is_learned(train, seed, ranks):
     final = train(ImpalaSettings(seed=seed), ranks)["return_mean"][-1]
     print(f"{ranks} learners, seed {seed}: {final}")
     assert final >= 400
-
-
-@pytest.mark.gpu(1)
-def test_a_learner_on_a_gpu_has_actors_on_the_cpu(train):
-    assert train(SMALL, 1, "nccl", ["cuda"])["steps"][-1] == SMALL.steps

@@ -39,7 +39,8 @@ def test_an_environment_from_environment_yml_passes(clone, tmp_path):
     assert status_of_bare_nbval(tmp_path / "conda", clone) == 0
 
 
-def test_a_wheel_and_a_git_url_install_the_same_course_and_it_passes_on_torch_2_14(clone, tmp_path):
+@pytest.mark.parametrize("torch", ["2.11.0", "2.13.0", "2.14.1"])
+def test_a_wheel_and_a_git_url_install_the_same_course_and_it_passes(clone, tmp_path, torch):
     environment = tmp_path / "environment"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     pip, command = environment / "bin" / "pip", environment / "bin" / "ddp-course"
@@ -50,7 +51,7 @@ def test_a_wheel_and_a_git_url_install_the_same_course_and_it_passes_on_torch_2_
         (package,) = environment.glob("lib/*/site-packages/course_lib")
         return {file: file.read_bytes() for file in package.rglob("*") if file.is_file()}
 
-    from_git = installed("torch==2.14.1", f"git+{clone.as_uri()}")
+    from_git = installed(f"torch=={torch}", f"git+{clone.as_uri()}")
     assert installed("--force-reinstall", "--no-deps", *tmp_path.glob("*.whl")) == from_git
     shutil.rmtree(clone)
     subprocess.run([command, "lab", "--copy-only", "copy"], cwd=tmp_path, check=True)

@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,18 +11,8 @@ import pytest
 import torch
 
 from course_lib import UsageError, launch
-from course_lib.probe.rank import usable_cores
+from course_lib.probe.cores import usable_cores
 from tests.support import WORKERS, assert_gone, line_of
-
-
-@pytest.fixture
-def worker(tmp_path):
-    def write(body, top=""):
-        head = f"import os, sys, torch, torch.distributed as dist\n{top}\ndef worker(rank, world_size):\n"
-        (tmp_path / "worker.py").write_text(head + textwrap.indent(textwrap.dedent(body), "    "))
-        return f"{tmp_path}/worker.py:worker"
-
-    return write
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
@@ -153,6 +142,7 @@ def test_launches_in_a_row_leak_nothing(launches, temporary, monkeypatch):
         (f"{WORKERS}:subtract", {}, "defines no function `subtract`"),
         (f"{WORKERS}:add", {"world_size": 0}, "1 or more, not 0"),
         (f"{WORKERS}:add", {"backend": "mpi"}, "no backend 'mpi'"),
+        (f"{WORKERS}:add", {"device": "tpu"}, "no device 'tpu'"),
         (f"{WORKERS}:add", {"args": [threading.Lock()]}, "cannot be sent"),
     ],
 )
@@ -161,6 +151,8 @@ def test_a_wrong_call_is_refused(target, options, message):
         launch(target, **options)
 
 
-def test_nccl_without_enough_gpus_is_refused():
+def test_nccl_without_enough_gpus_is_refused(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("DDP_COURSE_SHARED_NCCL", raising=False)
     with pytest.raises(UsageError, match="NCCL needs a GPU for each rank"):
-        launch(f"{WORKERS}:add", torch.cuda.device_count() + 1, backend="nccl")
+        launch(f"{WORKERS}:add", 2, backend="nccl")

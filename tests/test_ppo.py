@@ -148,17 +148,3 @@ def test_the_tuned_settings_learn_on_two_ranks(train, env, target):
         returns.append(statistics.fmean(evaluated) if evaluated else metrics["return_mean"][-1])
     print(env, returns)
     assert statistics.fmean(returns) >= target
-
-
-@pytest.mark.gpu(1)
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", CATCH])
-def test_one_rank_on_nccl_and_two_sharing_a_gpu_equal_the_cpu(train, env):
-    settings = dataclasses.replace(SMALL, env=env)
-    on_cpu, _ = train(settings, 1)
-    assert (train(settings, 1, "nccl", ["cuda"])[0] - on_cpu).abs().max() < 1e-6
-    assert (train(settings, 2, "gloo", ["cuda"])[0] - on_cpu).abs().max() < 1e-6
-
-
-@pytest.mark.gpu(2)
-def test_two_ranks_on_nccl_equal_the_cpu(train):
-    assert (train(SMALL, 2, "nccl", ["cuda"])[0] - train(SMALL, 1)[0]).abs().max() < 1e-6

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import textwrap
 import time
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from course_lib import launch, run
+from course_lib.diagnosis.advice import explain_desync
 from course_lib.diagnosis.desync import find_desync
 from course_lib.diagnosis.trace import Call, Trace
 from course_lib.probe.recorder import Recorder
@@ -17,17 +17,6 @@ from course_lib.runner.traces import Traces
 from tests.support import ROOT
 
 PROGRAMS = ROOT / "tests" / "programs"
-
-
-@pytest.fixture
-def worker(tmp_path):
-    def write(body):
-        head = f"import os, sys, time, torch, torch.distributed as dist\nsys.path.append({str(PROGRAMS)!r})\n"
-        head += "from faults import *\ndef worker(rank, world_size):\n"
-        (tmp_path / "worker.py").write_text(head + textwrap.indent(textwrap.dedent(body), "    "))
-        return f"{tmp_path}/worker.py:worker"
-
-    return write
 
 
 def test_the_probe_adds_no_collective_and_changes_no_result(worker):
@@ -141,16 +130,45 @@ def test_a_hang_lasts_until_the_timeout_without_the_diagnosis():
     assert launch(target, args=[False], backend="gloo", diagnose=False, timeout=3, expect="timed-out").timeline is None
 
 
-def nccl_calls(monkeypatch, *entries):
+@pytest.mark.parametrize("shift", ["time.monotonic_ns() - time.time_ns()", "-10**9", "10**15"])
+def test_a_desync_is_found_whatever_the_recorders_clock(worker, shift):
+    """On macOS its times count from the machine's start, as in the first case."""
+    target = worker(f"""
+        import pickle
+        dump, shift = torch._C._distributed_c10d._dump_fr_trace, {shift}
+        def shifted(*options):
+            found = pickle.loads(dump(*options))
+            for entry in found.get("entries", ()):
+                entry["time_created_ns"] += shift
+            return pickle.dumps(found)
+        torch._C._distributed_c10d._dump_fr_trace = shifted
+        dist.barrier()  # in a group that is over before the fault
+        store = dist.PrefixStore("again", dist.group.WORLD.get_group_store())
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+        models = [DDP(Actor()), DDP(Critic())]
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX)
+        models[rank](torch.randn(8, 4)).sum().backward()
+    """)
+    job = launch(target, backend="gloo", expect="desynced", timeout=60)
+    assert (
+        "rank 0 is in gradient bucket 1 of Actor; rank 1 is in gradient bucket 1 of Critic" in job.findings[0].message
+    )
+    assert [box.number for box in job.timeline.lanes[0]] == [4, 5, 6, 7, 8]
+
+
+def nccl_calls(monkeypatch, *entries, on_gloo=()):
     """Read a dump in the form of ProcessGroupNCCL's, as FlightRecorder.hpp and torch's NCCL tests give it."""
     recorder = Recorder()
-    recorder.note_wrapper("policy", (("train.py", 7),))
+    recorder.renamed = {("0", "nccl"): "0/nccl"} if on_gloo else {}
+    recorder.note_wrapper((("0", "nccl"), 0), "policy", (("train.py", 7),))
     common = {"process_group": ("0", "default_pg"), "input_sizes": [[10]], "input_dtypes": ["Float"], "is_p2p": False}
     common |= {"state": "started", "retired": False, "frames": [], "time_created_ns": time.time_ns()}
-    dump = {"entries": [common | {"record_id": index} | entry for index, entry in enumerate(entries)]}
-    bindings = SimpleNamespace(
-        _dump_fr_trace=lambda *_: pickle.dumps({}), _dump_nccl_trace=lambda *_: pickle.dumps(dump)
-    )
+
+    def dump(entries):
+        return lambda *_: pickle.dumps({"entries": [common | {"record_id": i} | it for i, it in enumerate(entries)]})
+
+    bindings = SimpleNamespace(_dump_fr_trace=dump(on_gloo), _dump_nccl_trace=dump(entries))
     with monkeypatch.context() as patch:
         patch.setattr(torch._C, "_distributed_c10d", bindings)
         return [Call(**call) for call in recorder.calls()]
@@ -172,23 +190,16 @@ def test_nccls_recorder_is_understood(monkeypatch):
     assert found == [(2, "all_reduce", "bucket", 7), (2, "barrier", "call", 9)]
 
 
-@pytest.mark.gpu(1)
-def test_one_rank_on_nccl_is_traced(worker):
-    target = worker("""
-        model = DDP(Actor().cuda())
-        model(torch.randn(8, 4).cuda()).sum().backward()
-        dist.barrier()
-    """)
-    job = launch(target, 1, backend="nccl")
-    assert job.findings == ()
-    assert [box.label for box in job.timeline.lanes[0][-2:]] == ["bucket 1 of Actor", "barrier"]
+def test_the_two_backends_of_a_group_are_compared_separately(monkeypatch):
+    """Each counts from 1. Rank 1 has not reached the all-reduce on the GPU, and then calls a barrier in its place."""
+    on_gloo = [{"profiling_name": "gloo:all_gather", "collective_seq_id": 1, "op_id": 1}]
+    reduce, barrier = ({"profiling_name": f"nccl:all_reduce{end}", "collective_seq_id": 1} for end in ("", "_barrier"))
 
+    def found(*on_nccl):
+        calls = [nccl_calls(monkeypatch, *entries, on_gloo=on_gloo) for entries in on_nccl]
+        return find_desync(
+            {rank: Trace(rank, 2, groups={"0": [0, 1], "0/nccl": [0, 1]}, calls=calls[rank]) for rank in (0, 1)}
+        )
 
-@pytest.mark.gpu(2)
-def test_a_desync_on_nccl(worker):
-    target = worker("""
-        dist.all_reduce(tensor := torch.ones(1).cuda())
-        dist.broadcast(tensor, 0) if rank else dist.all_reduce(tensor)
-        torch.cuda.synchronize()
-    """)
-    assert "Collective 2 differs" in launch(target, backend="nccl", expect="desynced").findings[0].message
+    assert found([reduce], []) is None
+    assert explain_desync(found([reduce], [barrier])).message.startswith("Collective 1 differs: rank 0 is in gradient")

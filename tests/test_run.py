@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from course_lib import UnexpectedVerdict, UsageError, run
-from course_lib.probe.rank import usable_cores
+from course_lib.probe.cores import usable_cores
 from tests.support import WORKERS, line_of
 
 
