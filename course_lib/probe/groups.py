@@ -27,8 +27,15 @@ _transfers: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDict
 
 def watch_groups(c10d: Any) -> None:
     wrap(c10d, "init_process_group", functools.partial(_init_process_group, c10d))
-    if records.NO_TRACE in os.environ:
-        return
+    if records.NO_TRACE not in os.environ:
+        _trace_calls(c10d)
+    # launch's fork server has imported torch before us, so its public names already point at the originals.
+    for name in ("init_process_group", "destroy_process_group"):
+        if hasattr(public := sys.modules["torch.distributed"], name):
+            setattr(public, name, getattr(c10d, name))
+
+
+def _trace_calls(c10d: Any) -> None:
     wrap(c10d, "_new_group_with_tag", functools.partial(_new_group, c10d), sees="the members of subgroups")
     wrap(c10d, "destroy_process_group", functools.partial(_destroy_process_group, c10d))
     wrap(c10d.Work, "wait", _wait, sees="which ranks are blocked")
@@ -44,10 +51,6 @@ def watch_groups(c10d: Any) -> None:
         "_verify_params_across_processes",
         functools.partial(_connect, "DDP's constructor"),
     )
-    # launch's fork server has imported torch before us, so its public names already point at the originals.
-    for name in ("init_process_group", "destroy_process_group"):
-        if hasattr(public := sys.modules["torch.distributed"], name):
-            setattr(public, name, getattr(c10d, name))
 
 
 def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:

@@ -97,26 +97,23 @@ class Tracer:
             in_torch = frame is not None and any(room in frame.f_code.co_filename for room in _WAITING_ROOMS)
             handled: Any = sys._current_exceptions().get(self._rank_thread)
             handled = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
-            trace = (
-                self._facts
-                | {
-                    "pid": self.pid,
-                    "rank": self.rank,
-                    "world_size": self.world_size,
-                    "state": self.state,
-                    "groups": dict(self.groups),
-                    "creations": list(self.creations),
-                    "calls": calls,
-                    "progress": self._counts | self.recorder.progress,  # both count an NCCL group's first collective
-                    "stalled": stalled,
-                    "blocked": stalled and (self._wait is not None or (idle and in_torch)),
-                    "wait": self._wait,
-                    "site": site_of(frame) if frame else (),
-                    "handling": f"{type(handled).__name__}: {handled}"[:200] if handled and stalled else "",
-                    "networks": [network.facts() for network in self.training.networks],
-                    "blind_spots": dict(blind_spots),
-                }
-            )
+            trace = self._facts | {
+                "pid": self.pid,
+                "rank": self.rank,
+                "world_size": self.world_size,
+                "state": self.state,
+                "groups": dict(self.groups),
+                "creations": list(self.creations),
+                "calls": calls,
+                "progress": self._counts | self.recorder.progress,
+                "stalled": stalled,
+                "blocked": stalled and (self._wait is not None or (idle and in_torch)),
+                "wait": self._wait,
+                "site": site_of(frame) if frame else (),
+                "handling": f"{type(handled).__name__}: {handled}"[:200] if handled and stalled else "",
+                "networks": [network.facts() for network in self.training.networks],
+                "blind_spots": dict(blind_spots),
+            }
             del frame, handled
             with open(self._path + ".new", "w") as file:
                 file.write(json.dumps(trace, separators=(",", ":")))

@@ -41,7 +41,7 @@ def test_ranks_share_a_single_gpu_over_gloo_or_by_the_switch_over_nccl(worker, o
         launch(worker(ADD), backend="nccl")
     for switch, ran_on in (("0", "GPUs over gloo"), ("1", "NCCL")):
         monkeypatch.setenv(SHARED_NCCL, switch)
-        job = launch(worker(ADD))
+        job = launch(worker(ADD), diagnose=False)
         assert (job.results, job.hardware.ran_on) == ([("cuda:0", 3)] * 2, ran_on)
 
 
