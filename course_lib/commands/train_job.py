@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -49,6 +50,7 @@ def train_in_job(me: Identity, options: Options, settings: Settings) -> int:
     status = summarise(settings, options.out, outcome) if me.rank == 0 else int(not outcome.identical)
     dist.barrier()  # or a launcher that sees another rank fail could end rank 0 before it has said why
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads need the GIL to let go of the last collective, and abort once Python is exiting
     return status
 
 
