@@ -190,6 +190,12 @@ def test_nccls_recorder_is_understood(monkeypatch):
     assert found == [(2, "all_reduce", "bucket", 7), (2, "barrier", "call", 9)]
 
 
+def test_a_layers_collective_on_autograds_thread_gets_the_line_of_the_forward(monkeypatch):
+    frames = [{"name": "backward", "filename": "/site-packages/torch/nn/modules/_functions.py", "line": 1}]
+    (call,) = nccl_calls(monkeypatch, {"profiling_name": "nccl:all_reduce", "collective_seq_id": 1, "frames": frames})
+    assert (call.origin, call.site) == ("backward", (("train.py", 7),))
+
+
 def test_the_two_backends_of_a_group_are_compared_separately(monkeypatch):
     """Each counts from 1. Rank 1 has not reached the all-reduce on the GPU, and then calls a barrier in its place."""
     on_gloo = [{"profiling_name": "gloo:all_gather", "collective_seq_id": 1, "op_id": 1}]

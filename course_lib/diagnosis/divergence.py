@@ -82,7 +82,7 @@ def find_identical_data(world: World) -> list[Finding]:
                     "identical-data",
                     f"{phrases.ranks(replicas).capitalize()} train {name} on identical data, "
                     "so together they learn what one would alone.",
-                    sum((locate(rank, network.backward_site) for rank, network in replicas.items()), ()),
+                    sum((locate(rank, it.backward_site or it.site) for rank, it in replicas.items()), ()),
                     "Give each environment a seed of its own, and seed the sampling or shard the data set by rank.",
                     "04_two_network_ppo",
                 )

@@ -118,12 +118,12 @@ class Recorder:
                 count = count + 1 if latest_pass == backward_pass else 1
                 self._buckets[network] = backward_pass, count
                 call |= {"network": network, "bucket": count}
-            if not frames and wrapper:  # on CUDA, backward runs on a thread that has no Python stack
-                call["site"] = wrapper[2]
         elif origin in ("call", "backward"):
             call["name"] = _public_name(frames)
             if options and options[0] == earlier:
                 call["options"] = options[1]
+        if not call["site"] and origin in ("bucket", "backward") and wrapper:
+            call["site"] = wrapper[2]  # on CUDA, backward runs on a thread without the user's frames
         self.progress[group] = max(call["number"], self.progress.get(group, 0))
         return call
 
