@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from course_lib.rl.advantages import gae
 from course_lib.rl.envs import make_envs, sizes
-from course_lib.rl.forager import CENTRE, JUMPS, SIDE
 from course_lib.rl.networks import make_policy
 from course_lib.rl.rollout import Collector, Rollout
+from course_lib.rl.tasks import CENTRE, JUMPS, SIDE
 
 FORAGER = "course_lib/Forager-v0"
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from course_lib import launch
-from course_lib.distributed.statistics import Moments
+from course_lib.distributed.collectives import Moments
 from course_lib.rl.advantages import gae
 from course_lib.rl.settings import Settings
 from tests.support import ROOT

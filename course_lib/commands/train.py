@@ -1,21 +1,79 @@
-"""ddp-course train"""
+"""ddp-course train: its options, and the start of its ranks. Importing this does not import torch."""
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import signal
 import sys
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Literal
+
+import tyro
 
 from course_lib.commands.reports import report_failure
-from course_lib.commands.train_options import Options, parse
-from course_lib.commands.train_rank import summarise, train_rank
+from course_lib.commands.train_summary import Outcome, summarise
 from course_lib.display.progress import TrainingView
-from course_lib.rl.metrics import METRICS, check_unused, check_writable
+from course_lib.errors import UsageError
+from course_lib.rl.envs import find_env
+from course_lib.rl.metrics import CHECKPOINT, METRICS, check_unused, check_writable
 from course_lib.rl.settings import Settings
 from course_lib.runner.supervisor import check_world_size
 from course_lib.runner.warm import run_worker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    """Train two-network PPO. Under torchrun or srun it joins that job, and otherwise it starts its own ranks.
+
+    Every size is a total over all ranks. For CartPole-v1, Acrobot-v1 and Pendulum-v1, tuned values replace some of
+    the defaults below.
+    """
+
+    ranks: int | None = None
+    """Processes to train with. By default 2, or those that torchrun or srun has started."""
+    out: Path | None = None
+    """The folder for metrics.csv and checkpoint.pt. By default a new one under runs/."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes GPUs if there is one for each rank. cuda shares the GPUs there are."""
+    resume: bool = False
+    """Continue the run in --out, if there is one. Settings that you leave out are the checkpoint's."""
+    checkpoint_seconds: float = 10
+    """The time between two checkpoints. 0 saves after every update."""
+    timeout: float = 600
+    """Seconds that a rank waits for the others, at the start and in each collective, under torchrun or srun."""
+
+    def __post_init__(self) -> None:
+        """`parse` makes the checks, since tyro would wrap their messages in its own."""
+
+
+def parse(argv: list[str]) -> tuple[Options, Settings]:
+    """A setting is the one on the command line, or else the resumed run's, or else the environment's default."""
+    options = tyro.cli(Options, args=argv, prog="ddp-course train")
+    if not 0 <= options.checkpoint_seconds <= math.inf:
+        raise UsageError(f"`--checkpoint-seconds` must be 0 or more, not {options.checkpoint_seconds}.")
+    if not 0 < options.timeout < 1e9:
+        raise UsageError(f"`--timeout` must be a number of seconds above 0, not {options.timeout}.")
+    if options.resume and options.out is None:
+        raise UsageError("`--resume` needs `--out`, the folder of the run to continue.")
+
+    flags = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in argv if word.startswith("--")}
+    given = {field.name: getattr(options, field.name) for field in fields(Settings) if field.name in flags}
+    if options.resume and options.out and os.path.lexists(options.out / CHECKPOINT):
+        settings = Settings(**_saved_settings(options.out / CHECKPOINT) | given)
+    else:
+        settings = Settings.for_env(**{"env": options.env} | given)
+    sys.path.append(os.getcwd())  # for `--env module:Id`
+    find_env(settings.env)
+    return options, settings
+
+
+def _saved_settings(path: Path) -> dict[str, Any]:
+    from course_lib.rl.checkpoint import load_run, settings_of  # imports torch, which only a resumed run needs here
+
+    return vars(settings_of(load_run(path), path))
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +81,7 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     options, settings = parse(argv)
     if os.environ.keys() & {"RANK", "SLURM_PROCID"}:  # otherwise this process need not pay for importing torch
-        from course_lib.commands.train_job import train_in_job
+        from course_lib.commands.train_rank import train_in_job
         from course_lib.distributed import identify
 
         if me := identify():
@@ -64,7 +122,8 @@ def _new_folder(settings: Settings) -> Path:
     return folder
 
 
-def _spawned_rank(rank: int, world_size: int, options: Options, settings: Settings, out: Path) -> object:
+def _spawned_rank(rank: int, world_size: int, options: Options, settings: Settings, out: Path) -> Outcome:
+    from course_lib.commands.train_rank import train_rank
     from course_lib.distributed import place
 
     return train_rank(options, settings, out, place(rank, world_size, device=options.device), world_size)

@@ -1,37 +1,31 @@
-"""What each rank of `ddp-course train` does once its group exists, and what the user is told at the end."""
+"""One rank of `ddp-course train`, whether the command, torchrun or srun has started it."""
 
+import contextlib
+import os
+import re
 import sys
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
-from course_lib.commands.train_options import Options
-from course_lib.errors import CannotWrite
-from course_lib.rl.metrics import CHECKPOINT, METRICS
+import torch.distributed as dist
+
+from course_lib.commands.train import Options
+from course_lib.commands.train_summary import Outcome, summarise
+from course_lib.diagnosis.crashes import lost_peer
+from course_lib.display.progress import TrainingView
+from course_lib.display.refresh import every_second
+from course_lib.distributed import Identity, Placement, join, replicas_identical, stop_signals
+from course_lib.distributed.placement import usable_gpus
+from course_lib.errors import CannotWrite, UsageError
+from course_lib.rl.metrics import METRICS
+from course_lib.rl.ppo import train
 from course_lib.rl.settings import Settings
 
-if TYPE_CHECKING:
-    from course_lib.distributed import Placement
 
-
-@dataclass(frozen=True)
-class Outcome:
-    metrics: dict[str, float] | None = None
-    reached_return: bool = False
-    stopped: bool = False
-    identical: bool = False
-    failure: str = ""  # one that needs no traceback
-
-
-def train_rank(options: Options, settings: Settings, out: Path, placement: "Placement", local_ranks: int) -> Outcome:
+def train_rank(options: Options, settings: Settings, out: Path, placement: Placement, local_ranks: int) -> Outcome:
     """Collective. `local_ranks` is the number of ranks on this machine."""
-    # Imported here so that only the ranks pay for importing torch.
-    import torch.distributed as dist
-
-    from course_lib.distributed import replicas_identical, stop_signals
-    from course_lib.distributed.placement import usable_gpus
-    from course_lib.rl.ppo import train
-
     with stop_signals() as signalled:
         if dist.get_rank() == 0:
             print(f"Using {placement.reason}.", flush=True)
@@ -60,20 +54,46 @@ def unused_gpus_note(gpus: int, used: int, num_envs: int) -> str:
     return f"{unused} left unused. {ranks}{envs}" + ("." if used else ", or share with `--device cuda`.")
 
 
-def summarise(settings: Settings, out: Path, outcome: Outcome) -> int:
-    """Print how the run ended, and return the exit status."""
-    if (metrics := outcome.metrics) is None:
-        kept = f" {out / CHECKPOINT} is from before that." if (out / CHECKPOINT).exists() else ""
-        print(f"ddp-course train: {outcome.failure}{kept}", file=sys.stderr)
-        return 1
-    print(f"Mean return {metrics['return_mean']:.1f} after {metrics['steps']:,} steps and {metrics['seconds']:.1f} s.")
-    print(f"The run is in {out / METRICS} and {out / CHECKPOINT}.")
-    if not outcome.identical:
-        print("The networks differ between ranks, so this run cannot be trusted.", file=sys.stderr)
-        return 1
-    print("Both networks are bit-identical on all ranks.")
-    if outcome.stopped:
-        print(f"A signal stopped all ranks after update {metrics['update']}. Continue with `--out {out} --resume`.")
-    elif settings.stop_at_return is not None and not outcome.reached_return:
-        print(f"The steps ran out before 100 episodes in a row averaged {settings.stop_at_return:g}.")
-    return 0
+def train_in_job(me: Identity, options: Options, settings: Settings) -> int:
+    if options.ranks not in (None, me.world_size):
+        raise UsageError(
+            f"The task counts disagree: `--ranks {options.ranks}`, but {me.launcher} has started {me.world_size}. "
+            "Leave out `--ranks`."
+        )
+    if options.out is None:
+        raise UsageError(f"Under {me.launcher}, name a folder with `--out`, on storage that all nodes share.")
+    settings.local_envs(me.rank, me.world_size)
+
+    try:
+        placement = join(me, device=options.device, timeout=options.timeout)
+    except ConnectionError as error:
+        _leave(str(error))
+    try:
+        with _progress(options.out, settings) if me.rank == 0 else contextlib.nullcontext():
+            outcome = train_rank(options, settings, options.out, placement, me.local_world_size)
+    except RuntimeError as error:
+        if re.search(r"[Tt]imed out|timeout", str(error)) and "gloo" in str(error):
+            cause = f"no answer within {options.timeout:g} s, so a link or a node is down, or a rank is stuck"
+        elif lost_peer({"message": str(error)}) or isinstance(error, dist.DistNetworkError):
+            cause = "a connection closed, so another rank has failed or was killed. Its log has the cause"
+        else:
+            raise
+        _leave(f"Rank {me.rank} lost the other ranks: {cause}. `--resume` continues from the last checkpoint.")
+    status = summarise(settings, options.out, outcome) if me.rank == 0 else int(not outcome.identical)
+    dist.barrier()  # or a launcher that sees another rank fail could end rank 0 before it has said why
+    dist.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads need the GIL to let go of the last collective, and abort once Python is exiting
+    return status
+
+
+@contextlib.contextmanager
+def _progress(out: Path, settings: Settings) -> Iterator[None]:
+    with contextlib.closing(TrainingView(out / METRICS, settings.total_steps)) as view, every_second(view.tick):
+        yield
+
+
+def _leave(message: str) -> NoReturn:
+    """Exit at once, since tearing down a group whose peers are gone can hang."""
+    print(f"ddp-course train: {message}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)

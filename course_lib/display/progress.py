@@ -1,6 +1,5 @@
 """The trainer's progress bar."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Never
@@ -8,8 +7,7 @@ from typing import Never
 from tqdm import tqdm
 
 from course_lib.display.terminal import TerminalView
-
-_TAIL_BYTES = 1024
+from course_lib.rl.metrics import newest_row
 
 
 class TrainingView(TerminalView):
@@ -35,7 +33,7 @@ class TrainingView(TerminalView):
             self._bar = tqdm(
                 total=self._total_steps, initial=done, unit=" steps", unit_scale=True, mininterval=interval
             )
-        self._bar.set_postfix_str(f"return {float(row['return_mean']):.1f}", refresh=False)
+        self._bar.set_postfix_str(f"return {row['return_mean']:.1f}", refresh=False)
         self._bar.update(int(row["steps"]) - self._bar.n)
 
     def close(self) -> None:
@@ -44,18 +42,7 @@ class TrainingView(TerminalView):
             self._bar.close()
         super().close()
 
-    def _newest_row(self) -> dict[str, str]:
-        """Read the file's end afresh, since a resumed run rewrites it."""
-        try:
-            with self._metrics.open("rb") as file:
-                header, size = file.readline(), os.fstat(file.fileno()).st_size
-                file.seek(max(file.tell(), size - _TAIL_BYTES))
-                rows = file.read().split(b"\n")[:-1]
-        except OSError:
-            return {}
-        if not rows or size == self._first_size:
-            return {}
-        row = dict(
-            zip(*(line.decode(errors="replace").strip().split(",") for line in (header, rows[-1])), strict=False)
-        )
-        return row if row.get("steps", "").isdecimal() and "return_mean" in row else {}
+    def _newest_row(self) -> dict[str, float]:
+        is_new = self._metrics.exists() and self._metrics.stat().st_size != self._first_size
+        row = newest_row(self._metrics) if is_new else {}
+        return row if row.keys() >= {"steps", "return_mean"} and row["steps"] >= 0 else {}

@@ -1,12 +1,10 @@
 """Plain helpers for use around and inside a rank. They know nothing of notebooks or the runner."""
 
+from course_lib.distributed.collectives import any_rank, replicas_identical
 from course_lib.distributed.identity import Identity, identify
-from course_lib.distributed.joining import join
+from course_lib.distributed.joining import join, local_rendezvous
 from course_lib.distributed.placement import Placement, choose_placement, default_world_size, place, rank_device
-from course_lib.distributed.rendezvous import local_rendezvous
-from course_lib.distributed.replicas import replicas_identical
-from course_lib.distributed.signals import stop_signals
-from course_lib.distributed.votes import any_rank
+from course_lib.distributed.process import stop_signals
 
 __all__ = [
     "Identity",

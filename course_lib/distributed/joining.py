@@ -1,10 +1,13 @@
-"""From an `Identity` to a process group: the device, the network interface and the rendezvous."""
+"""How ranks meet: on one machine without a port, or from an `Identity` that a launcher gave them."""
 
 import contextlib
 import os
 import socket
+import sys
+import tempfile
 import time
 import uuid
+from collections.abc import Iterator
 from datetime import timedelta
 from urllib.parse import urlparse
 
@@ -14,6 +17,25 @@ import torch.distributed as dist
 from course_lib.distributed.identity import Identity, is_loopback
 from course_lib.distributed.placement import Placement, place, usable_gpus
 from course_lib.errors import UsageError
+
+
+def use_loopback(force: bool = False) -> list[str]:
+    """Point gloo and NCCL at the loopback interface, and return the variables that were set for it."""
+    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if force or name not in os.environ]
+    os.environ.update(dict.fromkeys(names, "lo0" if sys.platform == "darwin" else "lo"))
+    return names
+
+
+@contextlib.contextmanager
+def local_rendezvous() -> Iterator[str]:
+    """Yield an `init_method` for ranks that are spawned inside the block: a file in a new temporary folder."""
+    names = use_loopback()
+    try:
+        with tempfile.TemporaryDirectory(prefix="ddp-rendezvous-") as folder:
+            yield f"file://{folder}/store"
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
 
 
 def join(me: Identity, *, device: str = "auto", timeout: float = 600) -> Placement:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from course_lib.rl.envs import Spaces
 from course_lib.rl.networks import policy_for, value_for
 from course_lib.rl.normalisers import Normalisers
-from course_lib.rl.spaces import Spaces
 
 
 class _Pair(nn.Module):
@@ -36,9 +36,9 @@ class Agent:
         self.policy = policy_for(spaces).to(device, dtype)
         self.value = value_for(spaces).to(device, dtype)
         # Learn through this. It maps observations to the policy's outputs and the values [...].
-        self.both: nn.Module = _Pair(self.policy, self.value)
+        self.ddp_model: nn.Module = _Pair(self.policy, self.value)
         if dist.get_world_size() > 1:  # alone, the wrapper would cost time and average nothing
-            self.both = DDP(self.both, device_ids=[device] if device.type == "cuda" else None)
+            self.ddp_model = DDP(self.ddp_model, device_ids=[device] if device.type == "cuda" else None)
         self.optimizers = {
             "policy_optimizer": torch.optim.Adam(self.policy.parameters(), eps=1e-5, fused=True),
             "value_optimizer": torch.optim.Adam(self.value.parameters(), eps=1e-5, fused=True),
@@ -52,7 +52,7 @@ class Agent:
         return policy if stays else copy.deepcopy(policy).cpu()
 
     def step(self, loss: Tensor, lr: float, max_grad_norm: float) -> None:
-        """Descend a loss that was computed through `both`. Collective: `backward` averages the gradients."""
+        """Descend a loss that was computed through `ddp_model`. Collective: `backward` averages the gradients."""
         loss.backward()
         for optimizer, gradient in zip(self.optimizers.values(), self._gradients, strict=True):
             gradient *= (max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)  # after averaging, so all clip alike
@@ -62,7 +62,9 @@ class Agent:
 
     def check_finite(self, losses: Tensor, update: int) -> None:
         """Given losses of all ranks, either all raise or none does, since their weights are the same."""
-        if not (losses.isfinite().all() and nn.utils.parameters_to_vector(self.both.parameters()).isfinite().all()):
+        if not (
+            losses.isfinite().all() and nn.utils.parameters_to_vector(self.ddp_model.parameters()).isfinite().all()
+        ):
             raise FloatingPointError(
                 f"The losses or weights of update {update} are not finite, though all that the environments returned "
                 "was. Lower the learning rate, or scale down large observations and rewards."

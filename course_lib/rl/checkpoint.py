@@ -10,11 +10,10 @@ from torch import nn
 
 from course_lib.errors import UsageError
 from course_lib.rl.agent import Agent
-from course_lib.rl.files import write_atomically
+from course_lib.rl.envs import Spaces
 from course_lib.rl.networks import policy_for
 from course_lib.rl.normalisers import Normalisers
 from course_lib.rl.settings import Settings
-from course_lib.rl.spaces import Spaces
 
 FORMAT = 2
 _PARTS = "policy value policy_optimizer value_optimizer inputs actions settings metrics recent_returns"
@@ -96,3 +95,16 @@ def _on_cpu(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _on_cpu(item) for key, item in value.items()}
     return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write beside `path`, then rename. However the process ends, `path` is either the old file or the new one."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

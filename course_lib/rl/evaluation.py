@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from course_lib.errors import UsageError
-from course_lib.rl.actions import choose, for_env
 from course_lib.rl.envs import find_env
-from course_lib.rl.rollout import integer_type
+from course_lib.rl.rollout import choose, for_env, integer_type
 
 _LONGEST_EPISODE = 1_000_000
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from course_lib.distributed.votes import together
+from course_lib.distributed.collectives import raise_on_all_ranks
 from course_lib.errors import CannotWrite, UsageError
 from course_lib.rl.agent import Agent
-from course_lib.rl.checkpoint import check_fits, load_run, save_checkpoint
-from course_lib.rl.metrics import CHECKPOINT, METRICS, append_row, check_unused, check_writable, rewind
+from course_lib.rl.checkpoint import check_fits, load_run, save_checkpoint, write_atomically
+from course_lib.rl.metrics import CHECKPOINT, METRICS, append_row, check_unused, check_writable, text_before
 
 
 class RunFolder:
@@ -36,7 +36,7 @@ class RunFolder:
     def open(self, resume: bool = False) -> dict[str, Any] | None:
         """Claim the folder. Return, on every rank, the checkpoint to continue from or None. Collective."""
         _check_same_on_all_ranks(self._settings | {"resume": resume})
-        shared = [together(lambda: self._claim(resume) if dist.get_rank() == 0 else None)]
+        shared = [raise_on_all_ranks(lambda: self._claim(resume) if dist.get_rank() == 0 else None)]
         dist.broadcast_object_list(shared)
         return shared[0]
 
@@ -46,8 +46,8 @@ class RunFolder:
             return
         try:
             due = last or time.monotonic() - self._saved_at >= self._checkpoint_seconds
-            with self._writing(METRICS):
-                append_row(self._path / METRICS, row, sync=due)  # so that no crash leaves it behind the checkpoint
+            with self._writing(METRICS):  # synced first, so that no crash leaves it behind the checkpoint
+                append_row(self._path / METRICS, row, first=row["update"] == 1, sync=due)
             if due:
                 run = {"settings": self._settings, "metrics": row, "recent_returns": recent_returns}
                 with self._writing(CHECKPOINT):
@@ -58,7 +58,7 @@ class RunFolder:
 
     def finish(self) -> None:
         """Wait until the files are written, and raise on every rank if they could not be. Collective."""
-        together(self._raise_failure)
+        raise_on_all_ranks(self._raise_failure)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -89,9 +89,11 @@ class RunFolder:
             return None
         saved = load_run(self._path / CHECKPOINT)
         check_fits(saved, self._path / CHECKPOINT, self._settings["env"], self._agent)
+        row = saved["metrics"]
         with self._writing(METRICS):
-            rewind(self._path / METRICS, saved["metrics"])
-        print(f"Resuming after update {saved['metrics']['update']} ({saved['metrics']['steps']:,} steps).", flush=True)
+            write_atomically(self._path / METRICS, text_before(self._path / METRICS, list(row), row["update"]).encode())
+            append_row(self._path / METRICS, row, first=False, sync=True)
+        print(f"Resuming after update {row['update']} ({row['steps']:,} steps).", flush=True)
         return saved
 
     def _set_metrics_aside(self) -> None:

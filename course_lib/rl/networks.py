@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from course_lib.rl.spaces import Spaces
+from course_lib.rl.envs import Spaces
 
 HIDDEN = 64
 _SMALLEST_SIDE = 6  # an image is halved until it is no larger
@@ -24,7 +24,7 @@ def make_value(inputs: int) -> nn.Sequential:
 
 
 def policy_for(spaces: Spaces) -> nn.Sequential:
-    """Observations [..., *shape] to the outputs that `actions.choose` takes."""
+    """Observations [..., *shape] to the outputs that `rollout.choose` takes."""
     layers = [*_body(spaces), _linear(HIDDEN, spaces.actions, gain=0.01)]
     return nn.Sequential(*layers, _WithLogDeviations(spaces.actions)) if spaces.continuous else nn.Sequential(*layers)
 

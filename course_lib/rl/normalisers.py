@@ -5,10 +5,10 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from course_lib.distributed.statistics import Moments, gather
+from course_lib.distributed.collectives import Moments, gather
 from course_lib.errors import UsageError
+from course_lib.rl.envs import Spaces
 from course_lib.rl.rollout import Rollout
-from course_lib.rl.spaces import Spaces
 
 _LIMIT = 10  # standard deviations
 _EPSILON = 1e-8

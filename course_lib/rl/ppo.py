@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.profiler import record_function
 
+from course_lib.distributed.collectives import gather, raise_on_all_ranks
 from course_lib.distributed.preemption import Preemption
-from course_lib.distributed.scheduling import patient_gloo_threads
-from course_lib.distributed.votes import together
+from course_lib.distributed.process import batch_scheduled_gloo_threads
 from course_lib.rl.agent import Agent
 from course_lib.rl.envs import make_envs, spaces_of
 from course_lib.rl.folder import RunFolder
-from course_lib.rl.progress import Progress
+from course_lib.rl.progress import Progress, check_environments, summarise_rollout
 from course_lib.rl.rollout import Collector
 from course_lib.rl.settings import Settings
 from course_lib.rl.update import LOSSES, ppo_update
@@ -49,8 +49,8 @@ def train(
     stop: asked once for each update. If it returns True on any rank, the run is saved and all ranks return.
     """
     device, local_envs = torch.device(device), settings.local_envs(dist.get_rank(), dist.get_world_size())
-    with patient_gloo_threads(), contextlib.ExitStack() as at_exit:
-        envs = together(lambda: make_envs(settings.env, len(local_envs), settings.vectorization))
+    with batch_scheduled_gloo_threads(), contextlib.ExitStack() as at_exit:
+        envs = raise_on_all_ranks(lambda: make_envs(settings.env, len(local_envs), settings.vectorization))
         at_exit.callback(envs.close)
         agent = Agent(spaces_of(envs), settings.seed, device, getattr(torch, settings.dtype), settings.normalize)
         folder = RunFolder(Path(out), settings, agent, checkpoint_seconds)
@@ -76,11 +76,13 @@ def train(
 
             with record_function("report"):  # episodes, losses and the vote to stop share one collective
                 vote = losses.new_tensor(stop() or folder.failed)
-                totals = progress.advance(rollout, settings.env, losses=losses, stop=vote)
-                agent.check_finite(totals["losses"], progress.update)
-                stopped = bool(totals["stop"])
+                everyone = gather(**summarise_rollout(rollout), losses=losses, stop=vote)
+                progress.advance(everyone)
+                losses, stopped = everyone["losses"].sum(0), bool(everyone["stop"].any())
+                check_environments(everyone, settings.env, settings.num_envs, progress.update)
+                agent.check_finite(losses, progress.update)
                 metrics = progress.row(time.monotonic() - started)
-                metrics |= dict(zip(LOSSES, totals["losses"].tolist(), strict=True), epochs=epochs, lr=lr)
+                metrics |= dict(zip(LOSSES, losses.tolist(), strict=True), epochs=epochs, lr=lr)
                 folder.write(metrics, progress.recent_returns, last=stopped or _is_done(progress, settings))
         folder.finish()
 

@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from course_lib.distributed.statistics import Moments, gather
-from course_lib.rl.actions import log_prob_and_entropy
+from course_lib.distributed.collectives import Moments, gather
 from course_lib.rl.advantages import gae
 from course_lib.rl.agent import Agent
-from course_lib.rl.rollout import Rollout
+from course_lib.rl.rollout import Rollout, log_prob_and_entropy
 from course_lib.rl.settings import Settings
 
 LOSSES = ("policy_loss", "value_loss", "entropy", "kl")
@@ -66,7 +65,7 @@ def ppo_update(agent: Agent, rollout: Rollout, settings: Settings, update: int, 
 
 def sample_losses(agent: Agent, batch: Batch, clip: float) -> tuple[Tensor, ...]:
     """Return `LOSSES` for each sample, all [T, E]."""
-    outputs, values = agent.both(batch.observations)
+    outputs, values = agent.ddp_model(batch.observations)
     log_probs, entropies = log_prob_and_entropy(outputs, batch.actions)
     log_ratios = log_probs - batch.log_probs
     moved = log_ratios.detach()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from course_lib.distributed import place
-from course_lib.distributed.rendezvous import use_loopback
+from course_lib.distributed.joining import use_loopback
 from course_lib.errors import UsageError
 from course_lib.probe.cores import thread_share
 from course_lib.probe.hooks import install

@@ -29,7 +29,7 @@ def with_short_rollouts(rank, world_size, settings, lengths):
         ends = {name: lengths[rank] + (name == "observations") for name in vars(rollout)}
         rollout = Rollout(**{name: field[: ends[name], [rank]] for name, field in vars(rollout).items()})
     ppo_update(agent, rollout, settings, update=1, lr=settings.lr)
-    return torch.nn.utils.parameters_to_vector(agent.both.parameters()).detach()
+    return torch.nn.utils.parameters_to_vector(agent.ddp_model.parameters()).detach()
 
 
 def gradients(rank, world_size, settings):
@@ -38,6 +38,6 @@ def gradients(rank, world_size, settings):
     for parameter in agent.policy.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     seen = []
-    agent.step = lambda loss, *_: seen.extend(torch.autograd.grad(loss, list(agent.both.parameters())))
+    agent.step = lambda loss, *_: seen.extend(torch.autograd.grad(loss, list(agent.ddp_model.parameters())))
     losses, _ = ppo_update(agent, rollout, settings, update=1, lr=0)
     return rollout, agent.policy.state_dict(), agent.value.state_dict(), losses, seen

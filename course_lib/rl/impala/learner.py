@@ -11,10 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from course_lib.distributed.scheduling import patient_gloo_threads
-from course_lib.distributed.statistics import gather
-from course_lib.distributed.votes import together
-from course_lib.rl.actions import log_prob_and_entropy
+from course_lib.distributed.collectives import gather, raise_on_all_ranks
+from course_lib.distributed.process import batch_scheduled_gloo_threads
 from course_lib.rl.agent import Agent
 from course_lib.rl.envs import make_envs, spaces_of
 from course_lib.rl.folder import RunFolder
@@ -22,8 +20,8 @@ from course_lib.rl.impala.feed import Feed
 from course_lib.rl.impala.settings import ImpalaSettings
 from course_lib.rl.impala.vtrace import vtrace
 from course_lib.rl.ppo import Trained
-from course_lib.rl.progress import Progress
-from course_lib.rl.rollout import Collector, Rollout
+from course_lib.rl.progress import Progress, check_environments, summarise_rollout
+from course_lib.rl.rollout import Collector, Rollout, log_prob_and_entropy
 
 _SECONDS_BETWEEN_VOTES = 0.5  # while a queue is empty
 
@@ -41,7 +39,7 @@ def train_impala(
     returns True on any rank or an unbounded queue reaches its memory cap.
     """
     device = torch.device(device)
-    with patient_gloo_threads(), contextlib.ExitStack() as at_exit:
+    with batch_scheduled_gloo_threads(), contextlib.ExitStack() as at_exit:
         at_exit.callback(torch.set_num_threads, threads := torch.get_num_threads())
         torch.set_num_threads(max(1, threads - settings.actors))  # threads that wait for a busy core are slow indeed
         agent, example = make_agent(settings, device)
@@ -63,17 +61,17 @@ def train_impala(
 
             meters = feed.meters() | {"learner_wait_seconds": waited}
             vote = stop() or feed.is_at_memory_cap or folder.failed
-            everyones_lags = loss.new_zeros(dist.get_world_size(), len(lags))
-            everyones_lags[dist.get_rank()] = loss.new_tensor(lags)
             parts = {name: loss.double().new_tensor(value) for name, value in (meters | {"stop": vote}).items()}
-            totals = progress.advance(batch, settings.env, loss=loss, lags=everyones_lags, **parts)
-            agent.check_finite(totals["loss"], progress.update)
+            everyone = gather(**summarise_rollout(batch), loss=loss, lags=loss.new_tensor(lags), **parts)
+            progress.advance(everyone)
+            check_environments(everyone, settings.env, batch.valid.shape[1] * dist.get_world_size(), progress.update)
+            agent.check_finite(everyone["loss"], progress.update)
             done = progress.steps >= settings.steps or progress.has_reached(settings.stop_at_return)
-            stopped = bool(totals["stop"]) and not done
+            stopped = bool(everyone["stop"].any()) and not done
 
             metrics = progress.row(time.monotonic() - started)
-            metrics |= {name: type(value)(totals[name]) for name, value in meters.items()}
-            metrics |= {"lag_mean": totals["lags"].mean().item(), "lag_max": int(totals["lags"].max())}
+            metrics |= {name: type(value)(everyone[name].sum()) for name, value in meters.items()}
+            metrics |= {"lag_mean": everyone["lags"].mean().item(), "lag_max": int(everyone["lags"].max())}
             folder.write(metrics, progress.recent_returns, last=done or stopped)
         folder.finish()
         if feed.is_at_memory_cap:
@@ -83,7 +81,7 @@ def train_impala(
 
 def make_agent(settings: ImpalaSettings, device: torch.device) -> tuple[Agent, Rollout]:
     """Return the agent, and a rollout on the CPU that has the shape of an actor's. Collective."""
-    with contextlib.closing(together(lambda: make_envs(settings.env, settings.envs_per_actor))) as envs:
+    with contextlib.closing(raise_on_all_ranks(lambda: make_envs(settings.env, settings.envs_per_actor))) as envs:
         agent = Agent(spaces_of(envs), settings.seed, device, torch.float32)
         collector = Collector(envs, settings.seed, range(settings.envs_per_actor))
         return agent, collector.collect(agent.actor(), settings.rollout_steps).to(torch.device("cpu"))
@@ -91,7 +89,7 @@ def make_agent(settings: ImpalaSettings, device: torch.device) -> tuple[Agent, R
 
 def learn(agent: Agent, batch: Rollout, samples: float, settings: ImpalaSettings, lr: float) -> Tensor:
     """Take one step, and return this rank's part of the loss. `samples` counts all ranks' valid steps. Collective."""
-    outputs, values = agent.both(batch.observations)
+    outputs, values = agent.ddp_model(batch.observations)
     log_probs, entropies = log_prob_and_entropy(outputs[:-1], batch.actions)
     log_ratios = log_probs - batch.log_probs if settings.vtrace else torch.zeros_like(log_probs)
     scaled = dataclasses.replace(batch, rewards=batch.rewards * settings.reward_scale)
@@ -119,6 +117,6 @@ def _next_batch(feed: Feed, device: torch.device) -> tuple[list[int], Rollout, f
         mine = [taken is None, feed.failure is not None, int(taken[1].valid.sum()) if taken else 0]
         hungry, failed, samples = gather(votes=torch.tensor(mine, device=device))["votes"].sum(0).tolist()
         if failed:
-            together(raise_failure)
+            raise_on_all_ranks(raise_failure)
         if taken and not hungry:
             return taken[0], taken[1].to(device), samples

@@ -1,14 +1,32 @@
-"""Makes small gloo collectives cheaper when there is no core to spare."""
+"""Settings of a rank's own process: how it takes a scheduler's signals, and how gloo's threads are scheduled."""
 
 import contextlib
 import os
+import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 @contextlib.contextmanager
-def patient_gloo_threads() -> Iterator[None]:
+def stop_signals() -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether this process has had SIGTERM or SIGUSR1. Neither ends it within the block.
+
+    The handler does nothing else. It runs on one rank, between any two lines, so it can neither save nor vote.
+    """
+    received: set[int] = set()
+    before = {number: signal.signal(number, lambda number, frame: received.add(number)) for number in STOP_SIGNALS}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def batch_scheduled_gloo_threads() -> Iterator[None]:
     """Within the block, this process's gloo threads wait their turn when they wake, and interrupt nobody.
 
     By default Linux lets a thread that wakes take the core from a running one. When gloo's network thread takes it
