@@ -10,7 +10,10 @@ from pathlib import Path
 from course_lib.commands.reports import check_report_path, report_failure, write_report
 from course_lib.display.terminal import TerminalView
 from course_lib.errors import UsageError
+from course_lib.runner.supervisor import MOST_RANKS
 from course_lib.runner.warm import run_worker
+
+MOST_EPISODES = 1_000_000
 
 
 def main(argv: list[str]) -> int:
@@ -25,9 +28,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--episodes", type=int, default=100, metavar="K", help="episodes in all (default: 100)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the returns to FILE")
     options = parser.parse_args(argv)
-    for name in ("ranks", "episodes"):
-        if getattr(options, name) < 1:
-            raise UsageError(f"`--{name}` must be 1 or more, not {getattr(options, name)}.")
+    for name, most in (("ranks", MOST_RANKS), ("episodes", MOST_EPISODES)):
+        if not 1 <= getattr(options, name) <= most:
+            raise UsageError(f"`--{name}` must be 1 or more, and at most {most:,}, not {getattr(options, name)}.")
     check_report_path(options.json, options.checkpoint)
 
     sys.path.append(os.getcwd())  # for an environment given as module:Id

@@ -35,7 +35,7 @@ class Options(Settings):
     ranks: int | None = None
     """Processes to train with. By default 2, or those that torchrun or srun has started."""
     out: Path | None = None
-    """The folder for metrics.csv and checkpoint.pt. By default a new one under runs/."""
+    """The folder for the metrics, the checkpoints and the learning curve. By default a new one under runs/."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes GPUs if there is one for each rank. cuda shares the GPUs there are."""
     resume: bool = False
@@ -94,13 +94,24 @@ def main(argv: list[str]) -> int:
 def _train_here(options: Options, settings: Settings) -> int:
     ranks = 2 if options.ranks is None else options.ranks
     check_world_size(ranks, "--ranks")
-    settings.local_envs(0, ranks)
+    settings.check_sizes(ranks)
     out = options.out or _new_folder(settings)
     check_writable(out) if options.resume else check_unused(out)
     try:
         with contextlib.closing(TrainingView(out / METRICS, settings.total_steps)) as view:
-            args, relayed = (options, settings, out), (signal.SIGTERM, signal.SIGUSR1)
-            run = run_worker(_spawned_rank, ranks, args, None, view, "auto", options.device, False, relayed)
+            run = run_worker(
+                _spawned_rank,
+                ranks,
+                (options, settings, out),
+                timeout=None,
+                view=view,
+                device=options.device,
+                traced=False,
+                relayed_signals=(signal.SIGTERM, signal.SIGUSR1),
+            )
+    except SystemExit:  # a second signal, or one that came before there was a rank
+        print("ddp-course train: A signal ended the job at once. Any checkpoint is from before it.", file=sys.stderr)
+        raise
     finally:
         if options.out is None:
             with contextlib.suppress(OSError):

@@ -13,20 +13,22 @@ import torch.distributed as dist
 
 from course_lib.commands.train import Options
 from course_lib.commands.train_summary import Outcome, summarise
+from course_lib.commands.train_watchdog import watchdog
 from course_lib.diagnosis.crashes import lost_peer
 from course_lib.display.progress import TrainingView
 from course_lib.display.refresh import every_second
-from course_lib.distributed import Identity, Placement, join, replicas_identical, stop_signals
+from course_lib.distributed import Identity, Placement, join, replicas_identical
 from course_lib.distributed.placement import usable_gpus
 from course_lib.errors import CannotWrite, UsageError
-from course_lib.rl.metrics import METRICS
+from course_lib.rl.checkpoint import load_checkpoint
+from course_lib.rl.metrics import CHECKPOINT, METRICS
 from course_lib.rl.ppo import train
 from course_lib.rl.settings import Settings
 
 
 def train_rank(options: Options, settings: Settings, out: Path, placement: Placement, local_ranks: int) -> Outcome:
     """Collective. `local_ranks` is the number of ranks on this machine."""
-    with stop_signals() as signalled:
+    with watchdog(dist.get_rank()) as signalled:
         if dist.get_rank() == 0:
             print(f"Using {placement.reason}.", flush=True)
             used = local_ranks if placement.device.type == "cuda" else 0
@@ -44,7 +46,8 @@ def train_rank(options: Options, settings: Settings, out: Path, placement: Place
         except (FloatingPointError, CannotWrite) as error:  # all ranks raise these together
             return Outcome(failure=str(error))
         identical = replicas_identical(trained.policy) and replicas_identical(trained.value)
-    return Outcome(trained.metrics, trained.reached_return, trained.stopped, identical)
+    returns = load_checkpoint(out / CHECKPOINT)["recent_returns"] if dist.get_rank() == 0 else []
+    return Outcome(trained.metrics, trained.reached_return, trained.stopped, identical, returns)
 
 
 def unused_gpus_note(gpus: int, used: int, num_envs: int) -> str:
@@ -62,7 +65,7 @@ def train_in_job(me: Identity, options: Options, settings: Settings) -> int:
         )
     if options.out is None:
         raise UsageError(f"Under {me.launcher}, name a folder with `--out`, on storage that all nodes share.")
-    settings.local_envs(me.rank, me.world_size)
+    settings.check_sizes(me.world_size)
 
     try:
         placement = join(me, device=options.device, timeout=options.timeout)

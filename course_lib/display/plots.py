@@ -9,6 +9,7 @@ import matplotlib as mpl
 from IPython.display import display
 from matplotlib.figure import Figure
 
+from course_lib.display.curve import learning_curve
 from course_lib.display.palette import rank_color
 from course_lib.display.refresh import every_second
 from course_lib.display.text import timeline_text
@@ -62,25 +63,17 @@ def show_png(png: bytes, alt: str) -> None:
 def live_curve(metrics: str | os.PathLike[str], alt: str) -> Iterator[None]:
     """Draw the learning curve in a metrics.csv, and keep redrawing it until the block ends."""
     metadata = {"image/png": {"alt": alt}}
-    handle = display({"image/png": _png(_curve({})), "text/plain": alt}, metadata=metadata, raw=True, display_id=True)
+    handle = display(
+        {"image/png": _png(learning_curve({})), "text/plain": alt}, metadata=metadata, raw=True, display_id=True
+    )
 
     def redraw() -> None:
         with contextlib.suppress(FileNotFoundError):
-            png = _png(_curve(read_metrics(metrics)))
+            png = _png(learning_curve(read_metrics(metrics)))
             handle.update({"image/png": png, "text/plain": alt}, metadata=metadata, raw=True)
 
     with every_second(redraw):
         yield
-
-
-def _curve(columns: dict[str, list[float]]) -> Figure:
-    figure = Figure()
-    axes = figure.subplots()
-    axes.plot([steps / 1000 for steps in columns.get("steps", [])], columns.get("return_mean", []))
-    axes.set(xlabel="environment steps, all ranks together (thousands)", ylabel="mean return, last 100 episodes")
-    if not columns:
-        axes.set(xticks=[], yticks=[], title="Waiting for the first update")
-    return figure
 
 
 def _png(figure: Figure) -> bytes:

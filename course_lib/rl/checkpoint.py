@@ -15,7 +15,7 @@ from course_lib.rl.networks import policy_for
 from course_lib.rl.normalisers import Normalisers
 from course_lib.rl.settings import Settings
 
-FORMAT = 2
+FORMAT = 3
 _PARTS = "policy value policy_optimizer value_optimizer inputs actions settings metrics recent_returns"
 
 

@@ -1,8 +1,11 @@
 """Makes vector environments, describes their spaces, and refuses those that the trainer cannot handle."""
 
 import dataclasses
-import importlib
+import importlib.metadata
 import math
+import pkgutil
+import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -42,8 +45,9 @@ class Spaces:
             return cls("discrete", (int(observations.n),), choices, continuous, int(observations.start))
         if not (isinstance(observations, gym.spaces.Box) and 1 <= len(observations.shape) <= 3):
             raise UsageError(
-                f"{name} has observations {_brief(observations)}, but the trainer needs Discrete or a Box of one to "
-                "three dimensions. Convert them with gymnasium.wrappers.FlattenObservation."
+                f"{name} has observations {_brief(observations)}, but the trainer needs Discrete, a Box of one to "
+                "three dimensions, or a Dict or Tuple of fixed size. Convert them with "
+                "gymnasium.wrappers.FlattenObservation or TransformObservation."
             )
         is_image = len(observations.shape) == 3 or (len(observations.shape) == 2 and observations.dtype == np.uint8)
         return cls("image" if is_image else "vector", tuple(map(int, observations.shape)), choices, continuous)
@@ -62,25 +66,52 @@ def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
             importlib.import_module(module)
         return gym.spec(name)
     except (gym.error.Error, ModuleNotFoundError) as error:
-        raise UsageError(f"Cannot find the environment `{env_id}`. {error}") from None
+        advice = ""
+        if not module and isinstance(error, gym.error.NamespaceNotFound | gym.error.NameNotFound):
+            advice = f" If a package registers it, name the package's module too: `{_likely_module(name)}:{name}`."
+        raise UsageError(f"Cannot find the environment `{env_id}`. {error}{advice}") from None
+
+
+def _likely_module(env_id: str) -> str:
+    """Guess which installed module registers an id, without importing any. `ALE/Pong-v5` gives `ale_py`."""
+    word = re.split("[/-]", env_id)[0]
+    for _, module, _ in pkgutil.iter_modules():
+        if word.lower() in (module.lower(), *module.lower().split("_")) and module not in sys.stdlib_module_names:
+            return module
+    for package in importlib.metadata.distributions():
+        if any(needed.startswith("gymnasium") for needed in package.requires or ()):
+            for file in package.files or ():
+                if file.parts[1:] == ("__init__.py",) and re.search(rf"""["']{re.escape(word)}\b""", file.read_text()):
+                    return file.parts[0]
+    return "module"
 
 
 def make_envs(env_id: str, count: int, vectorization: str = "auto") -> VectorEnv:
-    """Return `count` copies of an environment that step together. Each resets on the step after its episode ends."""
+    """Return `count` copies of an environment that step together. Each resets on the step after its episode ends.
+
+    Dict and Tuple observations are flattened into one vector, in which a Discrete part is one-hot.
+    """
     spec = dataclasses.replace(find_env(env_id), order_enforce=False)  # a wrapper fewer: they are reset first anyway
     try:
         envs = gym.make_vec(spec, count, None if vectorization == "auto" else vectorization)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise UsageError(f"The environment `{env_id}` needs a package that is not installed. {error}") from None
     try:
-        Spaces.of(envs.single_observation_space, envs.single_action_space, f"`{env_id}`")
         autoreset = envs.metadata.get("autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
         if autoreset != gym.vector.AutoresetMode.NEXT_STEP:
             raise UsageError(f"`{env_id}` has a vector version with {autoreset}. Use `--vectorization sync`.")
+        if is_composite(envs.single_observation_space):
+            envs = gym.wrappers.vector.FlattenObservation(envs)
+        Spaces.of(envs.single_observation_space, envs.single_action_space, f"`{env_id}`")
     except UsageError:
         envs.close()
         raise
     return envs
+
+
+def is_composite(space: gym.Space[Any]) -> bool:
+    """Return whether this is a Dict or Tuple space that can be flattened into a vector."""
+    return isinstance(space, gym.spaces.Dict | gym.spaces.Tuple) and space.is_np_flattenable
 
 
 def stepper(envs: VectorEnv) -> Callable[[Any], Iterable[Any]]:

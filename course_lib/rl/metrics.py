@@ -1,4 +1,4 @@
-"""metrics.csv: one row for each update, readable while it grows."""
+"""metrics.csv and evaluations.csv, which can be read while they grow. Does not import torch."""
 
 import csv
 import io
@@ -9,6 +9,7 @@ from pathlib import Path
 from course_lib.errors import UsageError
 
 METRICS, CHECKPOINT = "metrics.csv", "checkpoint.pt"
+EVALUATIONS, BEST = "evaluations.csv", "best.pt"
 _TAIL_BYTES = 1024  # several rows
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,11 +19,16 @@ from course_lib.distributed.preemption import Preemption
 from course_lib.distributed.process import batch_scheduled_gloo_threads
 from course_lib.rl.agent import Agent
 from course_lib.rl.envs import make_envs, spaces_of
+from course_lib.rl.evaluation import evaluate
 from course_lib.rl.folder import RunFolder
 from course_lib.rl.progress import Progress, check_environments, summarise_rollout
 from course_lib.rl.rollout import Collector
 from course_lib.rl.settings import Settings
 from course_lib.rl.update import LOSSES, ppo_update
+
+# Every validation plays the same episodes, so that policies can be compared. `ddp-course evaluate` plays others.
+VALIDATION_EPISODES, VALIDATION_SEED = 20, 1_000_000
+VALIDATION_STEP_LIMIT = 10_000  # without one, a policy that takes its likeliest action may walk in a circle forever
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ def train(
         started, stopped = time.monotonic() - metrics["seconds"], False
 
         while not (stopped or _is_done(progress, settings)):
+            steps_before = progress.steps
             with record_function("collect"):
                 cut_short = preemption.is_due if preemption else None
                 rollout = collector.collect(agent.actor(), settings.rollout_steps, cut_short).to(device)
@@ -83,6 +90,8 @@ def train(
                 agent.check_finite(losses, progress.update)
                 metrics = progress.row(time.monotonic() - started)
                 metrics |= dict(zip(LOSSES, losses.tolist(), strict=True), epochs=epochs, lr=lr)
+                if not stopped and _is_validation_due(steps_before, progress, settings):  # alike on all ranks
+                    folder.write_evaluation(metrics, progress.recent_returns, _validate(agent, settings.env))
                 folder.write(metrics, progress.recent_returns, last=stopped or _is_done(progress, settings))
         folder.finish()
 
@@ -93,6 +102,18 @@ def train(
 
 def _is_done(progress: Progress, settings: Settings) -> bool:
     return progress.steps >= settings.total_steps or progress.has_reached(settings.stop_at_return)
+
+
+def _is_validation_due(steps_before: int, progress: Progress, settings: Settings) -> bool:
+    every = settings.evaluate_every
+    return every is not None and (progress.steps // every > steps_before // every or _is_done(progress, settings))
+
+
+def _validate(agent: Agent, env: str) -> float:
+    """Every rank plays a share of the episodes, so none waits in a collective while another validates. Collective."""
+    policy = agent.normalisers.in_front_of(agent.policy)  # the bare network: the wrapper's forward may communicate
+    returns = evaluate(policy, env, VALIDATION_EPISODES, VALIDATION_SEED, step_limit=VALIDATION_STEP_LIMIT)
+    return statistics.fmean(returns)
 
 
 def _episode_seed(seed: int, updates_done: int) -> int:

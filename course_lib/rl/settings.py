@@ -6,6 +6,11 @@ from typing import Any, Literal, Self, get_args
 
 from course_lib.errors import UsageError
 
+# The command's limits. Sizes beyond them are far more often a typing error than a plan, and would fill the memory.
+MOST_STEPS = 10**18
+MOST_ENVS_PER_RANK, MOST_ASYNC_ENVS_PER_RANK = 65_536, 1_024
+MOST_SAMPLES_PER_RANK = 2**22  # in one rollout
+
 # What `Settings.for_env` and `ddp-course train` use in place of the defaults.
 TUNED: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"epochs": 4, "lr": 5e-3, "gae_lambda": 1.0},
@@ -52,6 +57,8 @@ class Settings:
     """Cut slow ranks' rollouts short once this share of the ranks has finished. Runs then do not repeat exactly."""
     stop_at_return: float | None = None
     """Stop once the last 100 episodes have at least this mean return."""
+    evaluate_every: int | None = None
+    """Steps between two validations, whose episodes the ranks share out. The best policy is kept as best.pt."""
     dtype: Literal["float32", "float64"] = "float32"
     """The precision of the networks."""
     vectorization: Literal["auto", "sync", "async"] = "auto"
@@ -60,11 +67,12 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("steps", "num_envs", "rollout_steps", "minibatches", "epochs", "lr", "clip", "max_grad_norm"):
             self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
-        for name in ("seed", "entropy_coef"):
-            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
+        self._require("seed", 0 <= self.seed < 2**64, "from 0 to 2**64 - 1")
+        self._require("entropy_coef", 0 <= self.entropy_coef < math.inf, "0 or more")
         for name in ("gamma", "gae_lambda"):
             self._require(name, 0 <= getattr(self, name) <= 1, "from 0 to 1")
-        self._require("target_kl", self.target_kl is None or self.target_kl > 0, "above 0")
+        for name in ("target_kl", "evaluate_every"):
+            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
         self._require("stop_at_return", self.stop_at_return is None or math.isfinite(self.stop_at_return), "a number")
         self._require("preempt", self.preempt is None or 0 < self.preempt < 1, "between 0 and 1")
         for name in ("normalize", "dtype", "vectorization"):
@@ -99,6 +107,17 @@ class Settings:
             )
         count = self.num_envs // world_size
         return range(rank * count, (rank + 1) * count)
+
+    def check_sizes(self, world_size: int) -> None:
+        """Refuse sizes that are past the command's limits, or that `world_size` ranks cannot share out."""
+        self._require("steps", self.steps <= MOST_STEPS, f"at most {MOST_STEPS:,}")
+        most = MOST_ASYNC_ENVS_PER_RANK if self.vectorization == "async" else MOST_ENVS_PER_RANK
+        self._require("num_envs", self.num_envs <= most * world_size, f"at most {most:,} for each rank")
+        envs = len(self.local_envs(0, world_size))
+        longest = MOST_SAMPLES_PER_RANK // envs
+        self._require(
+            "rollout_steps", self.rollout_steps <= longest, f"at most {longest:,} with {envs:,} environments on a rank"
+        )
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 import os
+import pickle
 import select
 import signal
 import socket
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from course_lib.runner.keeper import keep
+from course_lib.runner.request import REQUEST, Request
 
 # torch imports _dynamo on the first DDP wrapper or optimizer, which takes as long as importing torch itself.
 _PRELOAD = ("course_lib.runner.ranks", "torch._dynamo", "torch.distributed.nn", "gymnasium")
@@ -72,7 +74,9 @@ def _become_keeper(folder: str, line: int, stdout: int, stderr: int) -> NoReturn
         for source, target in ((stdout, 1), (stderr, 2)):
             os.dup2(source, target)
             os.close(source)
-        keep(folder, socket.socket(fileno=line), functools.partial(start_ranks, Path(folder)))
+        request: Request = pickle.loads(Path(folder, REQUEST).read_bytes())
+        signal.pthread_sigmask(signal.SIG_BLOCK, request.blocked_signals)
+        keep(folder, socket.socket(fileno=line), functools.partial(start_ranks, request, Path(folder)))
     except BaseException:
         traceback.print_exc()
     finally:

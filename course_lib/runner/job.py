@@ -1,6 +1,7 @@
 """A running job as its supervisor holds it: a folder, a lifeline to its keeper, its records and its output."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -19,6 +20,9 @@ from course_lib.probe.frames import frames_in_dump
 from course_lib.runner.keeper import pause, session_members
 from course_lib.runner.lifeline import lifeline
 from course_lib.runner.streams import OnOutput, Streams
+
+# One signal can arrive twice, from a scheduler and through a launcher. Only a later one is a second signal.
+SAME_SIGNAL_SECONDS = 1
 
 # Starts a keeper, given the job's folder and descriptors for its lifeline, stdout and stderr.
 StartKeeper = Callable[[Path, int, int, int], None]
@@ -103,10 +107,13 @@ class Job:
 
     @contextlib.contextmanager
     def relaying(self, numbers: Sequence[int]) -> Iterator[None]:
-        """Pass these signals on to the ranks. While there is no rank, they end this process as usual."""
+        """Pass these signals on to the ranks. A second one, or one that comes before any rank, raises SystemExit."""
+        first = math.inf
 
         def relay(number: int, frame: object) -> None:
-            if not self._processes:
+            nonlocal first
+            first = min(first, time.monotonic())
+            if not self._processes or time.monotonic() - first > SAME_SIGNAL_SECONDS:
                 raise SystemExit(128 + number)
             self.send_signal(set(self._processes), number)
 

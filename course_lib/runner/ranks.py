@@ -18,17 +18,16 @@ from course_lib.distributed.joining import use_loopback
 from course_lib.errors import UsageError
 from course_lib.probe.cores import thread_share
 from course_lib.probe.hooks import install
-from course_lib.runner.request import REQUEST, Request, result_file
+from course_lib.runner.request import Request, result_file
 
 # Keeps the group alive until the process ends. If a DDP wrapper held the last reference, it would join gloo's threads
 # while holding the GIL, which they may be waiting for: a deadlock, for a worker that calls destroy_process_group.
 _groups: list[object] = []
 
 
-def start_ranks(folder: Path, probe_variables: dict[str, str]) -> NoReturn:
+def start_ranks(request: Request, folder: Path, probe_variables: dict[str, str]) -> NoReturn:
     status = 1
     try:
-        request: Request = pickle.loads((folder / REQUEST).read_bytes())
         os.environ.clear()
         os.environ.update(request.environment | probe_variables | {"PYTHONUNBUFFERED": "1"})
         os.chdir(request.cwd)

@@ -3,6 +3,7 @@
 import os
 import sys
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class Request:
     backend: str
     device: str
     share_gpus: bool
+    blocked_signals: Sequence[int]  # in the keeper, the launcher and the ranks, until a rank unblocks them
     # The fork server is older than the request, so it has to be told the caller's present state.
     cwd: str
     environment: dict[str, str]

@@ -18,6 +18,7 @@ from course_lib.runner.job import Job, StartKeeper
 from course_lib.runner.result import Run
 from course_lib.runner.traces import Traces
 
+MOST_RANKS = 512  # on one machine
 _LOOK_SECONDS = 0.1
 # After one rank fails, the others get this long. It lets the true cause be recorded after a peer's complaint.
 _GRACE_SECONDS = 1.5
@@ -57,6 +58,8 @@ def check_timeout(timeout: float | None) -> None:
 def check_world_size(world_size: int, name: str = "world_size") -> None:
     if not isinstance(world_size, int) or world_size < 1:
         raise UsageError(f"`{name}` must be a whole number of ranks, 1 or more, not {world_size!r}.")
+    if world_size > MOST_RANKS:
+        raise UsageError(f"`{name}` must be at most {MOST_RANKS}, not {world_size}. Use one rank for each GPU or core.")
 
 
 def supervise(job: Job, start_keeper: StartKeeper, timeout: float | None, view: View, traced: bool) -> Run:

@@ -92,7 +92,11 @@ def run_worker(
     share_gpus: bool = False,
     hide_gpus: bool = False,
 ) -> Run:
-    """Call `worker(rank, world_size, *args)` on each rank. Starting the server does not count against `timeout`."""
+    """Call `worker(rank, world_size, *args)` on each rank. Starting the server does not count against `timeout`.
+
+    `relayed_signals` are passed on to the ranks. Every process of the job has them blocked, so that none dies of a
+    signal that a scheduler sends to all. The worker unblocks them once it has a handler.
+    """
     check_world_size(world_size)
     check_timeout(timeout)
     try:
@@ -100,7 +104,9 @@ def run_worker(
     except Exception as error:
         raise UsageError(f"The worker's arguments cannot be sent to another process: {error}") from None
     environment = job_environment(traced) | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {})
-    request = Request(call, world_size, backend, device, share_gpus, os.getcwd(), environment, list(sys.path))
+    request = Request(
+        call, world_size, backend, device, share_gpus, relayed_signals, os.getcwd(), environment, list(sys.path)
+    )
     _server.ensure_running()
     with Job(view.write) as job, job.relaying(relayed_signals):
         (job.folder / REQUEST).write_bytes(pickle.dumps(request))
