@@ -1,4 +1,4 @@
-"""Puts the lessons, exercises and docs into the wheel. An editable install uses the checkout's own."""
+"""Puts the lessons, exercises, templates and docs into the wheel. An editable install uses the checkout's own."""
 
 import sys
 from pathlib import Path

@@ -7,7 +7,7 @@ from course_lib.errors import UsageError
 
 FIRST_LESSON = "notebooks/00_tour.ipynb"
 _PACKAGE = Path(__file__).parent
-_PARTS = ("README.md", "LICENSE", "conftest.py", "docs", "exercises", "notebooks", "slurm", "solutions")
+_PARTS = ("README.md", "LICENSE", "conftest.py", "docs", "exercises", "notebooks", "slurm", "solutions", "templates")
 _LEFT_BEHIND = {"scripts", "__pycache__", ".ipynb_checkpoints"}
 
 

@@ -41,6 +41,8 @@ def test_the_wheel_carries_the_course(tmp_path):
     copy = [sys.executable, "-m", "course_lib", "lab", "--copy-only"]
     subprocess.run(copy, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
     assert course_files(tmp_path / "ddp-course") == course_files(ROOT)
+    for name in ("templates/minimal_ddp.py", "templates/ppo_ddp.py"):
+        assert (tmp_path / "ddp-course" / name).read_bytes() == (ROOT / name).read_bytes()
     assert (tmp_path / "ddp-course" / "course_lib").resolve() == tmp_path / "site" / "course_lib"
     collect = [sys.executable, "-m", "pytest", "--nbval", "--collect-only", "--quiet"]
     cells = subprocess.check_output(collect, cwd=tmp_path / "ddp-course", text=True).splitlines()
