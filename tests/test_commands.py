@@ -26,7 +26,8 @@ from tests.support import COMMAND, ROOT, WORKERS, assert_gone, ddp_course, line_
         (f"run --json script.py {WORKERS}", "would overwrite a script"),
         ("train --env CartPol-v1", "environment `CartPol-v1`"),
         ("train --env nowhere:Thing-v0", "No module named 'nowhere'"),
-        ("train --env Blackjack-v1", "has observations Tuple("),
+        ("train --env trainers:Wordy-v0", "has observations Sequence("),
+        ("train --evaluate-every 0", "`--evaluate-every` must be above 0"),
         ("train --ranks 0", "`--ranks` must be a whole number of ranks, 1 or more, not 0"),
         ("train --ranks 4 --num-envs 6", "`--num-envs 6` cannot be split evenly over 4 ranks. Use 4 or 8."),
         ("train --rollout-steps 10 --minibatches 4", "Use 8 or 12."),
@@ -48,7 +49,9 @@ from tests.support import COMMAND, ROOT, WORKERS, assert_gone, ddp_course, line_
     ],
 )
 def test_a_wrong_call_gets_a_short_message_and_status_2(args, cause, tmp_path):
-    done = ddp_course(*args.split(), cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(WORKERS.parent)]))
+    done = ddp_course(*args.split(), cwd=tmp_path, env=variables)
     assert done.returncode == 2
     assert cause in done.stderr
     assert "Traceback" not in done.stdout + done.stderr

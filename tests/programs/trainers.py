@@ -116,6 +116,52 @@ class Matching(gym.Env):
         return copy.copy(self.observation), float(chosen == self.wanted), True, False, {}
 
 
+class Nested(Matching):
+    """The same task, with the observation deep inside a Dict."""
+
+    def __init__(self):
+        super().__init__()
+        inner = gym.spaces.Tuple([gym.spaces.Box(0, 1, (2,)), self.observation_space])
+        self.inner, self.observation_space = Matching(), gym.spaces.Dict(noise=gym.spaces.MultiBinary(3), inner=inner)
+
+    def nest(self, state):
+        return {"noise": np.ones(3, np.int8), "inner": (np.zeros(2, np.float32), state)}
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        return self.nest(self.inner.reset(seed=seed)[0]), {}
+
+    def step(self, action):
+        state, *rest = self.inner.step(action)
+        return self.nest(state), *rest
+
+
+class Lottery(Matching):
+    """The reward is random, whatever the action."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.np_random.normal(), *rest
+
+
+class Wordy(Matching):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gym.spaces.Sequence(gym.spaces.Discrete(2))
+
+
+class Hanging(CartPoleEnv):
+    """On rank 1 its 200th step never ends."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        while self.steps >= 200 and dist.get_rank() == 1:
+            time.sleep(60)  # for ever
+        return super().step(action)
+
+
 MATCHING = {
     "States": {},
     "Bytes": {"shape": (3,), "dtype": np.int16},
@@ -129,3 +175,5 @@ for name, options in MATCHING.items():
 gym.register("Spoiling-v0", entry_point=Spoiling)
 gym.register("SpoilingObservation-v0", entry_point=Spoiling, kwargs={"what": "observation"})
 gym.register("Straggling-v0", entry_point=Straggling)
+for env in (Nested, Lottery, Wordy, Hanging):
+    gym.register(f"{env.__name__}-v0", entry_point=env)
