@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 from course_lib import launch
 from course_lib.distributed.collectives import Moments
 from course_lib.rl.advantages import gae
+from course_lib.rl.envs import Spaces
+from course_lib.rl.fast_mlp import accelerated
+from course_lib.rl.networks import policy_for
 from course_lib.rl.settings import Settings
 from tests.support import ROOT
 
@@ -80,3 +83,22 @@ def test_gae_losses_and_gradients_are_those_of_stable_baselines3(env):
     assert torch.allclose(losses.float(), logged, rtol=1e-4, atol=1e-5)
     for gradient, parameter in zip(gradients, theirs, strict=True):
         assert (gradient - parameter.grad).norm() < 1e-4 * gradient.norm()
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("batch", [(0,), (7,), (3, 5)])
+def test_the_accelerated_mlp_has_the_outputs_and_gradients_of_the_plain_one(batch, continuous):
+    torch.manual_seed(0)
+    plain = policy_for(Spaces("vector", (4,), 3, continuous)).double()
+    quick, inputs = accelerated(plain), torch.randn(*batch, 4, dtype=torch.float64)
+    assert quick is not plain and list(map(id, quick.parameters())) == list(map(id, plain.parameters()))
+    upstream = torch.randn_like(plain(inputs))
+    ours, theirs = (torch.autograd.grad(network(inputs), [*plain.parameters()], upstream) for network in (quick, plain))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-13)
+    with torch.no_grad():
+        torch.testing.assert_close(quick(inputs), plain(inputs), rtol=0, atol=1e-14)
+
+
+def test_steps_and_saved_state_are_those_of_two_plain_optimizers_with_torchs_clipping():
+    ours, theirs = launch(f"{UPDATES}:beside_plain_torch", 1, [Settings(num_envs=2)], backend="gloo").results[0]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)

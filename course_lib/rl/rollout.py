@@ -96,7 +96,7 @@ class Collector:
             torch.from_numpy(array).to(device, weight.dtype if array.dtype.kind == "f" else None)
             for array in (*arrays, valid, episode_returns)
         )
-        return Rollout(seen, taken, log_prob_and_entropy(logits, taken)[0], *outcomes)
+        return Rollout(seen, taken, log_prob(logits, taken), *outcomes)
 
     def _empty_observations(self, steps: int, precision: torch.dtype) -> Tensor:
         dtype = self._integers or (torch.float32 if precision == torch.float32 else torch.float64)
@@ -150,10 +150,25 @@ def log_prob_and_entropy(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tenso
     Discrete actions are integers [...], with logits [..., choices]. Continuous ones are floats [..., A], and
     `logits` is then [..., 2 A]: the means and the log deviations of independent Gaussians.
     """
+    return log_prob(logits, actions), entropy(logits, actions)
+
+
+def log_prob(outputs: Tensor, actions: Tensor) -> Tensor:
     if actions.is_floating_point():
-        means, log_deviations = logits.chunk(2, -1)
-        constant = (log_deviations + _LOG_SQRT_2PI).sum(-1)
+        means, log_deviations = outputs.chunk(2, -1)
         distances = ((actions - means) / log_deviations.exp()).square().sum(-1)
-        return -0.5 * distances - constant, constant + 0.5 * means.shape[-1]
-    log_probs = logits.log_softmax(-1)
-    return log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1), -(log_probs.exp() * log_probs).sum(-1)
+        return -0.5 * distances - (log_deviations + _LOG_SQRT_2PI).sum(-1)
+    return _log_softmax(outputs).gather(0, actions.unsqueeze(0)).squeeze(0)
+
+
+def entropy(outputs: Tensor, actions: Tensor) -> Tensor:
+    """`actions` only tells discrete from continuous."""
+    if actions.is_floating_point():
+        return (outputs.chunk(2, -1)[1] + _LOG_SQRT_2PI).sum(-1) + 0.5 * actions.shape[-1]
+    log_probs = _log_softmax(outputs)
+    return -(log_probs.exp() * log_probs).sum(0)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """[..., choices] to [choices, ...]. With few choices, torch is three times as fast along the first dimension."""
+    return logits.movedim(-1, 0).log_softmax(0)

@@ -5,7 +5,8 @@ advantages are normalised by statistics of all ranks; a minibatch is the same ti
 by the valid samples of all ranks, since each rank has a different number of them; and all ranks see one KL.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,25 +16,21 @@ from torch import Tensor
 from course_lib.distributed.collectives import Moments, gather
 from course_lib.rl.advantages import gae
 from course_lib.rl.agent import Agent
-from course_lib.rl.rollout import Rollout, log_prob_and_entropy
+from course_lib.rl.rollout import Rollout, entropy, log_prob
 from course_lib.rl.settings import Settings
 
 LOSSES = ("policy_loss", "value_loss", "entropy", "kl")
 
 
-@dataclass(frozen=True)
-class Batch:
-    """What the loss needs of a rollout. Every field starts with [T, E]."""
+class Batch(NamedTuple):
+    """What the loss needs of a rollout. Every field starts with [T, E], or in a minibatch with [B]."""
 
     observations: Tensor
     actions: Tensor
     log_probs: Tensor
     advantages: Tensor
     targets: Tensor
-    valid: Tensor  # 1 or 0
-
-    def at(self, steps: Tensor) -> "Batch":
-        return Batch(*(field.index_select(0, steps) for field in vars(self).values()))
+    weights: Tensor  # of each sample in the loss; 0 for one that is not valid
 
 
 def ppo_update(agent: Agent, rollout: Rollout, settings: Settings, update: int, lr: float) -> tuple[Tensor, int]:
@@ -44,33 +41,40 @@ def ppo_update(agent: Agent, rollout: Rollout, settings: Settings, update: int, 
     batch, samples_per_step = _prepare(agent, rollout, settings)
     shuffler = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(update,)))  # alike on all ranks
     for epoch in range(1, settings.epochs + 1):
-        parts = batch.advantages.new_zeros(len(LOSSES))
-        for steps in shuffler.permutation(settings.rollout_steps).reshape(settings.minibatches, -1):
-            mine = batch.at(torch.from_numpy(steps[steps < len(batch.valid)]).to(agent.device))  # may be empty
-            weights = mine.valid / max(samples_per_step[steps].sum(), 1)  # they add up to 1 over all ranks
-            losses = sample_losses(agent, mine, settings.clip)
-            policy_loss, value_loss, entropy, _ = losses
-            loss = policy_loss + value_loss
+        local_losses = batch.advantages.new_zeros(len(LOSSES))
+        steps = shuffler.permutation(settings.rollout_steps).reshape(settings.minibatches, -1)
+        for minibatch in _minibatches(batch, steps, samples_per_step):
+            outputs, values = agent.ddp_model(minibatch.observations)
+            log_ratios = log_prob(outputs, minibatch.actions) - minibatch.log_probs
+            policy_losses = clipped_loss(log_ratios, minibatch.advantages, settings.clip)
+            value_losses = torch.nn.functional.mse_loss(values, minibatch.targets, reduction="none")
+            losses = policy_losses + value_losses
             if settings.entropy_coef:
-                loss = loss - settings.entropy_coef * entropy
-            # The ranks' parts should add up, but DDP divides their sum by the world size.
-            agent.step((loss * (weights * dist.get_world_size())).sum(), lr, settings.max_grad_norm)
+                losses = losses - settings.entropy_coef * entropy(outputs, minibatch.actions)
+            agent.step(losses.dot(minibatch.weights), lr, settings.max_grad_norm)
+
             if settings.target_kl or epoch == settings.epochs:
-                parts += (torch.stack(losses).detach() * weights).sum((1, 2)) / settings.minibatches
+                with torch.no_grad():
+                    kls = log_ratios.expm1() - log_ratios
+                    terms = torch.stack([policy_losses, value_losses, entropy(outputs, minibatch.actions), kls])
+                    local_losses += terms.mv(minibatch.weights) / (settings.minibatches * dist.get_world_size())
         # Judged by its own KL, one rank would leave this loop while another waits for its gradients.
-        if settings.target_kl and epoch < settings.epochs and gather(kl=parts[3])["kl"].sum() > settings.target_kl:
+        may_stop = settings.target_kl and epoch < settings.epochs
+        if may_stop and gather(kl=local_losses[3])["kl"].sum() > settings.target_kl:
             break
-    return parts, epoch
+    return local_losses, epoch
 
 
-def sample_losses(agent: Agent, batch: Batch, clip: float) -> tuple[Tensor, ...]:
-    """Return `LOSSES` for each sample, all [T, E]."""
-    outputs, values = agent.ddp_model(batch.observations)
-    log_probs, entropies = log_prob_and_entropy(outputs, batch.actions)
-    log_ratios = log_probs - batch.log_probs
-    moved = log_ratios.detach()
-    value_losses = torch.nn.functional.mse_loss(values, batch.targets, reduction="none")
-    return clipped_loss(log_ratios, batch.advantages, clip), value_losses, entropies, moved.expm1() - moved
+def _minibatches(batch: Batch, steps: np.ndarray, samples_per_step: np.ndarray) -> Iterator[Batch]:
+    """Yield a minibatch for each row of time steps. It is empty if this rank's rollout ended before all of them."""
+    length, envs = batch.weights.shape
+    taken = steps < length
+    index = torch.from_numpy(steps[taken]).to(batch.weights.device)
+    sizes = (taken.sum(1) * envs).tolist()
+    fields = [field.index_select(0, index).flatten(0, 1).split(sizes) for field in batch]
+    for *parts, weights, samples in zip(*fields, samples_per_step[steps].sum(1).tolist(), strict=True):
+        # The mean is over the valid samples of all ranks. DDP then divides by the world size, which we cancel here.
+        yield Batch._make([*parts, weights * (dist.get_world_size() / max(samples, 1))])
 
 
 def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -83,7 +87,7 @@ def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
 def _prepare(agent: Agent, rollout: Rollout, settings: Settings) -> tuple[Batch, np.ndarray]:
     """Return the batch, and how many valid samples all ranks have at each step of a full rollout. Collective."""
     rollout = agent.normalisers.absorb(rollout, settings.gamma)
-    values = agent.value(rollout.observations).squeeze(-1)  # all steps in one batch, and not through the wrapper
+    values = agent.values_of(rollout.observations)
     advantages, targets = gae(rollout, values, settings.gamma, settings.gae_lambda)
 
     counts = torch.nn.functional.pad(rollout.valid.sum(1), (0, settings.rollout_steps - len(rollout.valid)))

@@ -1,5 +1,6 @@
 """Workers that make one PPO update from rollouts that every rank can reproduce."""
 
+import copy
 import dataclasses
 
 import torch
@@ -41,3 +42,23 @@ def gradients(rank, world_size, settings):
     agent.step = lambda loss, *_: seen.extend(torch.autograd.grad(loss, list(agent.ddp_model.parameters())))
     losses, _ = ppo_update(agent, rollout, settings, update=1, lr=0)
     return rollout, agent.policy.state_dict(), agent.value.state_dict(), losses, seen
+
+
+def beside_plain_torch(rank, world_size, settings):
+    """Take the same steps with an agent, which is saved and loaded in between, and with copies of its networks."""
+    agent, rollout = agent_and_rollout(settings)
+    networks = {"policy": copy.deepcopy(agent.policy), "value": copy.deepcopy(agent.value)}
+    optimizers = {name: torch.optim.Adam(network.parameters(), 0.01, eps=1e-5) for name, network in networks.items()}
+    for scale in (1e-3, 1.0, 1e-2):  # only some gradients are large enough to be clipped
+        saved, (agent, _) = agent.state_dict(), agent_and_rollout(settings)
+        agent.load_state_dict(saved)
+        agent.ddp_model.zero_grad()
+        agent.step(sum(scale * (it - 1).square().mean() for it in agent.ddp_model(rollout.observations)), 0.01, 0.5)
+        for name, network in networks.items():
+            (scale * (network(rollout.observations) - 1).square().mean()).backward()
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+            optimizers[name].step()
+            optimizers[name].zero_grad()
+    saved = agent.state_dict()
+    ours = [(saved[name], saved[f"{name}_optimizer"]["state"]) for name in networks]
+    return ours, [(networks[name].state_dict(), optimizers[name].state_dict()["state"]) for name in networks]
