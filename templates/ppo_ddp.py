@@ -235,7 +235,7 @@ def train(args: argparse.Namespace, device: torch.device, stop: ctypes.c_bool) -
     torch.set_default_dtype(getattr(torch, args.dtype))
     agent = Agent(players[0].env).to(device)
     policy_parameters = [it for name, it in agent.named_parameters() if not name.startswith("value.")]
-    optimizer = torch.optim.Adam([{"params": policy_parameters}, {"params": agent.value.parameters()}], eps=1e-5)
+    optimizer = torch.optim.Adam([{"params": policy_parameters}, {"params": [*agent.value.parameters()]}], eps=1e-5)
     if saved:
         agent.load_state_dict(saved["agent"])
         optimizer.load_state_dict(saved["optimizer"])

@@ -15,9 +15,11 @@ _LAYERS = [nn.Linear, nn.Tanh, nn.Linear, nn.Tanh, nn.Linear]
 
 def accelerated(network: nn.Sequential) -> nn.Module:
     """Return a module that shares the network's parameters. A network that is no such MLP is returned as it is."""
-    if [type(layer) for layer in network[:5]] != _LAYERS:
+    mlp, rest = list(network)[:5], list(network)[5:]
+    if [type(layer) for layer in mlp] != _LAYERS:
         return network
-    return nn.Sequential(_FastMlp(network[:5]), *network[5:]) if network[5:] else _FastMlp(network)
+    quick = _FastMlp(nn.Sequential(*mlp))
+    return nn.Sequential(quick, *rest) if rest else quick
 
 
 class _FastMlp(nn.Module):
@@ -28,9 +30,9 @@ class _FastMlp(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """[B, ..., inputs] to [B, ..., outputs]. The inputs get no gradient."""
         if inputs.dim() > 2:
-            return self.forward(inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
+            return torch.unflatten(self.forward(inputs.flatten(0, -2)), 0, inputs.shape[:-1])
         if torch.is_grad_enabled():
-            return _Node.apply(inputs, *self._weights)  # type: ignore[no-any-return, no-untyped-call]
+            return _Node.apply(inputs, *self._weights)  # type: ignore[no-any-return]
         return _activations(inputs, *self._weights)[-1]
 
 

@@ -59,8 +59,8 @@ def ppo_update(agent: Agent, rollout: Rollout, settings: Settings, update: int, 
                     terms = torch.stack([policy_losses, value_losses, entropy(outputs, minibatch.actions), kls])
                     local_losses += terms.mv(minibatch.weights) / (settings.minibatches * dist.get_world_size())
         # Judged by its own KL, one rank would leave this loop while another waits for its gradients.
-        may_stop = settings.target_kl and epoch < settings.epochs
-        if may_stop and gather(kl=local_losses[3])["kl"].sum() > settings.target_kl:
+        limit = settings.target_kl
+        if limit and epoch < settings.epochs and gather(kl=local_losses[LOSSES.index("kl")])["kl"].sum() > limit:
             break
     return local_losses, epoch
 
