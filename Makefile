@@ -37,7 +37,7 @@ acceptance: $(INSTALLED)  ## long repeats, learning over several seeds, and seco
 	$(BIN)/pytest -m acceptance tests
 
 bench: $(INSTALLED)  ## run it on an otherwise idle machine
-	@status=0; for benchmark in launch probe ppo backpressure; do $(BIN)/python benchmarks/$$benchmark.py || status=1; done; exit $$status
+	@status=0; for benchmark in speedup launch probe ppo backpressure; do $(BIN)/python benchmarks/$$benchmark.py || status=1; done; exit $$status
 
 gpu:  ## all that needs a GPU, with a report in build/gpu; choose with PARTS="tests 00 speed", RANKS=8 or GPUS=simulated
 	$(GPU_PYTHON) -m tests.gpu.report $(PARTS) $(GPUS:%=--gpus=%) $(RANKS:%=--ranks=%) $(REPORTS:%=--out=%)

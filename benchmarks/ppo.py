@@ -1,6 +1,6 @@
 """The PPO trainer against Stable-Baselines3 and against itself. Every process computes with one thread.
 
-Name parts to run only those: throughput, solving, scaling, preemption, memory.
+Name parts to run only those: throughput, solving, preemption, memory.
 """
 
 import dataclasses
@@ -8,12 +8,10 @@ import math
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean, median
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -21,7 +19,6 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from targets import at_least, at_most, beside, report
 
 from course_lib import launch
-from course_lib.rl.metrics import read_metrics
 from course_lib.rl.ppo import train
 from course_lib.rl.settings import Settings
 
@@ -46,8 +43,7 @@ gym.register("Hiccups-v0", entry_point=Hiccups, max_episode_steps=500)
 def ours(rank: int, world_size: int, settings: Settings) -> dict[str, Any]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as out:
-        last = train(settings, out).metrics | {"memory": psutil.Process().memory_info().rss}
-        return last | {"clock": read_metrics(f"{out}/metrics.csv")["seconds"] if rank == 0 else []}
+        return train(settings, out).metrics | {"memory": psutil.Process().memory_info().rss}
 
 
 def peer(rank: int, world_size: int, envs: int, steps: int, options: dict[str, Any], goal: bool) -> dict[str, float]:
@@ -119,26 +115,6 @@ def solving() -> Figures:
     ]
 
 
-def scaling() -> Figures:
-    alone = Settings.for_env("Acrobot-v1", num_envs=64, rollout_steps=128, steps=64 * 128 * 6)
-    joint = dataclasses.replace(alone, num_envs=128, steps=2 * alone.steps)
-
-    pairs, ceilings = [], []
-    for _ in range(7):
-        together = measure("ours", 2, joint)
-        with ThreadPoolExecutor(2) as pool:
-            apart = list(pool.map(lambda _: measure("ours", 1, alone), range(2)))
-        pairs.append((speed(together), sum(map(speed, apart))))
-        # Ranks move at the pace of the slower core, so cores of unsteady speed cost this much with no message sent.
-        in_lockstep = np.diff([[0, *run["clock"]] for run in apart]).max(0).sum()
-        ceilings.append(joint.steps / in_lockstep / pairs[-1][1])
-    name = "two ranks / two independent runs, Acrobot"
-    return [
-        at_least(name, median_ratio(name, pairs), 0.85),
-        beside("the independent runs, if each update had waited for the slower", median(ceilings)),
-    ]
-
-
 def preemption() -> Figures:
     tuned = dataclasses.replace(Settings.for_env("CartPole-v1"), env="Hiccups-v0")
     waiting = dataclasses.replace(tuned, steps=30_000)
@@ -163,7 +139,7 @@ def memory() -> Figures:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (throughput, solving, scaling, preemption, memory)}
+    parts = {part.__name__: part for part in (throughput, solving, preemption, memory)}
     if not set(sys.argv[1:]) <= parts.keys():
         sys.exit(__doc__)
     sys.exit(report(*(figure for name in sys.argv[1:] or parts for figure in parts[name]())))

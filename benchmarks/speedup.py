@@ -27,8 +27,8 @@ from course_lib.rl.settings import Settings
 # Few and large minibatches, because each rank pays the fixed cost of an optimizer step in full.
 RACE: dict[str, Any] = {
     "env": "course_lib/Forager-v0",
-    "num_envs": 256,
-    "rollout_steps": 64,
+    "num_envs": 512,
+    "rollout_steps": 32,
     "minibatches": 1,
     "epochs": 4,
     "lr": 0.01,
@@ -45,13 +45,13 @@ class Runner(NamedTuple):
     vectorization: str = "sync"
 
 
-# Every other seed runs them in the opposite order. Two ranks are next to both close rivals, since the machine drifts.
+# Every other seed runs them in the opposite order. Two ranks are next to both rivals, since the machine drifts.
 RUNNERS = {
     "one rank": Runner(),
     "two ranks": Runner(ranks=2),
     "two threads": Runner(threads=2),
-    "async environments": Runner(vectorization="async"),
 }
+ASYNC = Runner(vectorization="async")  # a process for each environment; so far behind that one seed is enough
 
 
 class Result(NamedTuple):
@@ -127,6 +127,8 @@ def main() -> int:
         spread = f"{sooner[name]:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times as long as two ranks"
         print(f"{name}: {seconds:.1f} s, or {whole:.1f} s with start-up; {spread}")
     del sooner["two ranks"]
+    sooner["async"] = race(ASYNC, SEEDS[0]).seconds / results["two ranks"][0].seconds
+    print(f"async environments: {sooner['async']:.1f} times as long as two ranks")
     in_collectives, waiting = zip(*map(shares_of_an_update, SEEDS[:5]), strict=True)
     return report(
         at_least("time to the target, one rank / two ranks", sooner["one rank"], 1.7),
