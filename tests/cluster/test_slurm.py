@@ -1,6 +1,7 @@
 """A real Slurm with two nodes."""
 
 import sys
+import time
 
 import pytest
 
@@ -13,8 +14,14 @@ SHOW = "from course_lib.distributed import identify as i; it = i(); print('>', *
 
 def submit(slurm, file, name, *options):
     log = slurm.folder / f"{name}.out"
-    command = ["sbatch", "--wait", f"--job-name={name}", f"--output={log}", ROOT / "slurm" / file]
-    return slurm.start(*command, *EXACT, f"--out={name}", *options), log
+    command = ["sbatch", "--parsable", f"--job-name={name}", f"--output={log}", ROOT / "slurm" / file]
+    return slurm.run(*command, *EXACT, f"--out={name}", *options).strip(), log
+
+
+def final_state(slurm, job):
+    """`sbatch --wait` would take up to half a minute to notice the end."""
+    assert wait_until(lambda: not slurm.run("squeue", "--noheader", f"--jobs={job}") or time.sleep(0.5), 300)
+    return slurm.run("squeue", "--noheader", f"--jobs={job}", "--states=all", "--format=%T").strip()
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +34,7 @@ def weights_of_one_machine(tmp_path_factory):
 @pytest.mark.parametrize("launcher", ["srun", "torchrun"])
 def test_an_sbatch_file_gives_the_weights_of_one_machine(slurm, launcher, weights_of_one_machine):
     job, log = submit(slurm, f"{launcher}.sbatch", launcher, "--steps=1280", "--ranks=2")
-    assert job.wait(300) == 0, log.read_text()
+    assert final_state(slurm, job) == "COMPLETED", log.read_text()
     assert log.read_text().count("bit-identical") == 1
     assert (saved_weights(slurm.folder / launcher) - weights_of_one_machine).abs().max() < 1e-9
 
@@ -38,8 +45,8 @@ def test_the_warning_that_an_sbatch_file_asks_for_saves_the_run(slurm, launcher,
     name = f"warned-{launcher}"
     job, log = submit(slurm, f"{launcher}.sbatch", name, "--steps=100000000", "--checkpoint-seconds=1000")
     assert wait_until((slurm.folder / name / "checkpoint.pt").exists), log.read_text()
-    slurm.run("scancel", f"--signal={warning}", slurm.run("squeue", "-h", f"--name={name}", "--format=%i").strip())
-    job.wait(120)
+    slurm.run("scancel", f"--signal={warning}", job)
+    final_state(slurm, job)
     assert "A signal stopped all ranks" in log.read_text()
     assert_whole(slurm.folder / name)
 
