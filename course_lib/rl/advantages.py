@@ -14,8 +14,8 @@ def gae(rollout: Rollout, values: Tensor, gamma: float, gae_lambda: float) -> tu
     """
     deltas = (rollout.rewards + gamma * values[1:] * ~rollout.terminated - values[:-1]) * rollout.valid
     decay = gamma * gae_lambda * (rollout.valid & ~rollout.ended).to(values.dtype)
-    advantages = torch.empty_like(deltas)
-    following = torch.zeros_like(deltas[0])
-    for t in reversed(range(len(deltas))):
-        advantages[t] = following = deltas[t] + decay[t] * following
+    steps, decays = list(deltas), list(decay)
+    for t in reversed(range(len(steps) - 1)):
+        steps[t] = steps[t] + decays[t] * steps[t + 1]
+    advantages = torch.stack(steps)
     return advantages, advantages + values[:-1]

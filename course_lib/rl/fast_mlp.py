@@ -63,8 +63,9 @@ class _Node(torch.autograd.Function):
         (x, hidden1, hidden2, w2, w3), (grad3,) = context.saved_tensors, gradients
         grad2 = _through_tanh(grad3.mm(w3), hidden2)
         grad1 = _through_tanh(grad2.mm(w2), hidden1)
-        layers = (grad1, x), (grad2, hidden1), (grad3, hidden2)
-        return None, *(part for grad, inputs in layers for part in (grad.t().mm(inputs), grad.sum(0)))
+        # The first layer's product is transposed: with few inputs, torch is up to five times as fast that way round.
+        of_weights = x.t().mm(grad1).t().contiguous(), grad2.t().mm(hidden1), grad3.t().mm(hidden2)
+        return None, of_weights[0], grad1.sum(0), of_weights[1], grad2.sum(0), of_weights[2], grad3.sum(0)
 
 
 def _through_tanh(gradient: Tensor, outputs: Tensor) -> Tensor:
