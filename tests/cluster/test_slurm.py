@@ -18,9 +18,9 @@ def submit(slurm, file, name, *options):
     return slurm.run(*command, *EXACT, f"--out={name}", *options).strip(), log
 
 
-def final_state(slurm, job):
+def final_state(slurm, job, seconds):
     """`sbatch --wait` would take up to half a minute to notice the end."""
-    assert wait_until(lambda: not slurm.run("squeue", "--noheader", f"--jobs={job}") or time.sleep(0.5), 300)
+    assert wait_until(lambda: not slurm.run("squeue", "--noheader", f"--jobs={job}") or time.sleep(0.5), seconds)
     return slurm.run("squeue", "--noheader", f"--jobs={job}", "--states=all", "--format=%T").strip()
 
 
@@ -34,7 +34,7 @@ def weights_of_one_machine(tmp_path_factory):
 @pytest.mark.parametrize("launcher", ["srun", "torchrun"])
 def test_an_sbatch_file_gives_the_weights_of_one_machine(slurm, launcher, weights_of_one_machine):
     job, log = submit(slurm, f"{launcher}.sbatch", launcher, "--steps=1280", "--ranks=2")
-    assert final_state(slurm, job) == "COMPLETED", log.read_text()
+    assert final_state(slurm, job, 300) == "COMPLETED", log.read_text()
     assert log.read_text().count("bit-identical") == 1
     assert (saved_weights(slurm.folder / launcher) - weights_of_one_machine).abs().max() < 1e-9
 
@@ -46,7 +46,7 @@ def test_the_warning_that_an_sbatch_file_asks_for_saves_the_run(slurm, launcher,
     job, log = submit(slurm, f"{launcher}.sbatch", name, "--steps=100000000", "--checkpoint-seconds=1000")
     assert wait_until((slurm.folder / name / "checkpoint.pt").exists), log.read_text()
     slurm.run("scancel", f"--signal={warning}", job)
-    final_state(slurm, job)
+    final_state(slurm, job, 120)
     assert "A signal stopped all ranks" in log.read_text()
     assert_whole(slurm.folder / name)
 
