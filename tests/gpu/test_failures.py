@@ -2,7 +2,7 @@
 
 import pytest
 
-from course_lib import launch
+from course_lib import compare, launch
 from tests.support import ANY, ROOT, assert_found, assert_silent, functions_in
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +35,12 @@ def test_a_desync_is_found_in_a_group_with_a_backend_for_each_device():
 
 def test_sync_batch_norm_equals_one_process():
     assert max(launch(f"{PROGRAMS}:sync_batch_norm_gap", backend="nccl").results) < 1e-9
+
+
+def test_compare_calls_a_gpus_rounding_equal_and_finds_a_fault():
+    assert compare(f"{PROGRAMS}:shares_out_a_batch", [False]).verdict == "equal"
+    found = compare(f"{PROGRAMS}:shares_out_a_batch", [True], expect="different")
+    assert (found.step, found.cause) == (1, "gradient")
 
 
 def test_one_rank_is_traced(worker):

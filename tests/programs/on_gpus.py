@@ -110,3 +110,16 @@ def sync_batch_norm_gap(rank, world_size):
         tensors = [*(it.grad for it in network.parameters()), network[1].running_mean, network[1].running_var]
         states.append(torch.cat([tensor.cpu().flatten() for tensor in tensors]))
     return (states[0] - states[1]).abs().max().item()
+
+
+def shares_out_a_batch(rank, world_size, own_statistics):
+    """For `compare`: the ranks together see the batch of one rank."""
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 1))
+    model = DDP(network.to(rank_device()))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(30):
+        inputs, returns = torch.randn(64, 4).to(rank_device()), torch.randn(64, 1).to(rank_device())
+        mine = slice(rank, None, world_size)
+        advantages = returns[mine] - (returns[mine] if own_statistics else returns).mean()
+        _step(optimizer, model(inputs[mine]) - advantages)
