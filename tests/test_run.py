@@ -180,7 +180,7 @@ def test_a_shell_script_starts_torchrun_from_an_environment_without_the_course(s
     script("\n".join(lines), "launch.sh").chmod(0o755)
     done, found = verdict_of("run", "./launch.sh", cwd=tmp_path)
     assert [finding["kind"] for finding in found["findings"]] == ["collective-mismatch"]
-    assert "ddp-course: Stopped ranks 0 and 1, because the ranks are out of step" in done.stderr
+    assert "ddp-course: Stopped ranks 0 and 1, because the ranks are desynced" in done.stderr
 
 
 def test_a_failure_that_a_shell_script_passes_on_is_traced_to_its_line(script, tmp_path):

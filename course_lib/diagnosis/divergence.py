@@ -25,7 +25,7 @@ _CAUSES: dict[Cause, tuple[str, str, str]] = {  # what happened, the fix and the
     ),
     "bypass": (
         "the loss did not come from a call to the DDP wrapper, so the gradients were not averaged",
-        "Compute the loss by calling the DDP wrapper, and not the plain model inside it (`model.module`).",
+        "In the forward pass that computes the loss, call the DDP wrapper, and not the plain model inside it.",
         "04_two_network_ppo",
     ),
     "unprepared": (

@@ -17,7 +17,6 @@ from course_lib.comparison.runs import Comparison
 from course_lib.diagnosis.findings import Finding, shorten_paths
 from course_lib.display.palette import NEUTRAL, rank_color, rank_name
 from course_lib.display.text import (
-    advice_lines,
     closing_lines,
     evidence_lines,
     in_rank_order,
@@ -126,5 +125,6 @@ def _process(rank: int | None, output: Output) -> str:
 def _finding(finding: Finding, color: str) -> str:
     """The course's own words are set as prose, so that nobody takes them for a part of Python's traceback."""
     evidence = "\n".join(readable_lines("\n".join(evidence_lines(finding))))
-    advice = "".join(_note(_prose(it)) for it in advice_lines(finding))
+    advice = _note(_prose(f"Fix: {finding.fix}")) * bool(finding.fix)
+    advice += _note(f"Lesson {finding.lesson.partition('_')[0]} covers this.") * bool(finding.lesson)
     return _block(color, f"<div><b>{html.escape(finding.message)}</b></div>{_pre(evidence)}{advice}")

@@ -170,7 +170,7 @@ class Watch:
             return
         if self.hang is None:
             self.hang, self.hung_at = hang, time.time()
-        cause = "ranks are out of step and can never finish" if isinstance(hang, Desync) else "group can never form"
+        cause = "ranks are desynced and can never finish" if isinstance(hang, Desync) else "group can never form"
         self._end(alive, now, f"because the {cause}")
 
     def _has_watchdog(self, ranks: Processes) -> bool:
