@@ -17,7 +17,7 @@ SET_UPS = [(2, "float32"), acceptance(2, "float64"), acceptance(3, "float32"), a
 FAULTS = {  # the first four are lesson 05's
     "masked-mean": (3, "gradient", "the count of a masked mean"),
     "advantages": (1, "gradient", "the deviation of the advantages"),
-    "normaliser": (1, "data", "A normaliser in front of the model"),
+    "normaliser": (1, "data", "If it normalises the model's inputs"),
     "schedule": (4, "update", "the learning rate was not. One rank alone has 0.00980"),
     "seed": (0, "initial-weights", "torch.manual_seed"),
     "own-seed": (1, "data", "To make the script comparable"),

@@ -16,9 +16,8 @@ Moment = Mapping[int, Step]  # one step, by rank
 _FLOAT32, _FLOAT64 = 2e-4, 1e-6  # the share of a gradient that rounding may be; float64 often has float32 inputs
 _SETTING, _WEIGHTS = 2e-6, 1e-5
 _COMPARABLE = (
-    "To make the script comparable, keep every size a total over all ranks, and give each rank its share. Seed an "
-    "environment by its index in the whole job and not by the rank. Draw shuffles and noise for the whole batch from "
-    "one generator that all ranks seed alike, and let each rank take its part."
+    "To make the script comparable, the ranks together must use the same samples in each step as one rank does. "
+    "Check how the script seeds its environments, shuffles its samples and divides them among the ranks."
 )
 
 
@@ -176,7 +175,7 @@ def _differences(
             yield number, "update", f"{at}, {late} skipped a step that others took.", fix, "07_debugging_desyncs", ()
         if data := _other_data(one, moment):
             message = f"{at}, the ranks together saw other data than one rank did: {data}."
-            fix = f"{_COMPARABLE} A normaliser in front of the model must use the samples of all ranks."
+            fix = f"{_COMPARABLE} If it normalises the model's inputs, it must use the mean of all ranks' samples."
             evidence, lesson = "", "04_two_network_ppo"
             if drift := next((it for it in findings if it.kind == "state-drifts"), None):
                 evidence = f" The numbers in `{drift.subject}` differ between the ranks, which may be why."
