@@ -285,7 +285,7 @@ def _fix_and_lesson(desync: Desync) -> tuple[str, str]:
     if desync.kind == "collective-mismatch" and len({(call.op, call.origin) for call in calls}) == 1:
         fix = (
             "Pass the same shape, dtype, `src` and `op` on every rank. If the ranks have data of different lengths, "
-            "pad it to one length."
+            "add zeros to make the tensors equally long."
         )
         if any(call.site != calls[0].site for call in calls):
             fix += " The ranks stopped at different lines, so one rank may also have made an extra call."
