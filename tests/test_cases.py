@@ -169,6 +169,7 @@ WORKERS = {
         "Critic diverged at optimizer step 1. Likely cause: the model is not wrapped in DDP",
     ),
     "learns_a_temperature_alone": (2, "diverged unwrapped", "a parameter of shape (1,)"),
+    "learns_a_temperature_with_one_equal_step": (2, "diverged unwrapped", "diverged at optimizer step 2"),
     "never_leaves_no_sync": (2, "diverged no_sync", "ran under no_sync"),
     "two_forwards_then_two_backwards": (2, "diverged unprepared", "call backward once"),
     "steps_before_the_bucket_is_full": (2, "diverged incomplete", "did not reach every parameter"),

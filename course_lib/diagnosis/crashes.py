@@ -28,7 +28,7 @@ _KNOWN = (
     (
         r"bootstrapping phase",
         "missing-guard",
-        "it tried to start ranks of its own, in its bootstrapping phase. Every spawned rank runs the script again",
+        "it tried to start ranks of its own, in its bootstrapping phase. Every child of mp.spawn runs the script again",
         'Put the call of mp.spawn, and whatever else should run once, under `if __name__ == "__main__":`.',
         "01_spawning",
     ),

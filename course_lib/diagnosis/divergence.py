@@ -260,9 +260,9 @@ def _came_apart(world: World, replicas: Replicas, name: str, so_far: int | None)
     if latest is None and in_step and any(network.changed_after_last_step for network in replicas.values()):
         return None  # equal to the end of training, and then one rank loaded its best checkpoint, say
     odd = wording.odd_one_out({rank: repr(network.final) for rank, network in replicas.items()})
-    return _explain(
-        world, replicas, name, latest, f"{odd} Parameters that differ: {wording.listed(differing, most=4)}."
-    )
+    if len(next(iter(replicas.values())).parameters) > 1:
+        odd += f" Parameters that differ: {wording.listed(differing, most=4)}."
+    return _explain(world, replicas, name, latest, odd)
 
 
 def _was_overwritten(world: World, replicas: Replicas, stretch: _Stretch) -> bool:
@@ -420,7 +420,7 @@ def _cause(world: World, replicas: Replicas, stretch: _Stretch | None) -> Cause:
         return "added-late"
     if not wrapped and not _all_equal(it.initial for it in replicas.values()) and _share_gradients(replicas):
         return "unequal-start"
-    if not wrapped and not by_hand and not (stretch and stretch.last_equal):
+    if not wrapped and not by_hand and _never_trained_alike(replicas, stretch):
         return "unwrapped"
     if stretch and _onset(stretch) == "just-before":
         return "changed-outside"
@@ -440,6 +440,14 @@ def _cause(world: World, replicas: Replicas, stretch: _Stretch | None) -> Cause:
     if "comm-hook" in hows:
         return "comm-hook"
     return "after-averaging" if wrapped and not any(hows) and _onset(stretch) == "at" else ""
+
+
+def _never_trained_alike(replicas: Replicas, stretch: _Stretch | None) -> bool:
+    if not (stretch and stretch.last_equal):
+        return True
+    # Adam's first step depends only on a gradient's sign, so it can be the same although nothing was averaged.
+    first = [gradient for it in replicas.values() for gradient in it.stepped_gradients[:1]]
+    return stretch.last_equal == 1 and bool(first) and not math.isclose(min(first), max(first), rel_tol=_ROUNDING)
 
 
 def _averages_by_hand(world: World, replicas: Replicas) -> bool:

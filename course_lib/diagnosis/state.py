@@ -57,7 +57,9 @@ def _is_tied(states: States) -> bool:
 
 def _when(moments: Sequence[Mapping[int, Look]]) -> str:
     steps = [next(iter(moment.values())).step for moment in moments]
-    return f"when it was checked, at optimizer step{'s' * (len(steps) > 1)} {wording.listed(steps)}"
+    if len(steps) == 1:
+        return f"when it was checked, at optimizer step {steps[0]}"
+    return f"in {len(steps)} checks, from optimizer step {steps[0]} to step {steps[-1]}"
 
 
 def find_state_faults(world: World) -> list[Finding]:

@@ -26,8 +26,8 @@ SAME_MODEL = (
 )
 _VOTE = (
     "Every rank must call the same collectives in the same order. With DDP, `backward()` calls collectives too. Look "
-    "for an `if`, a `break` or a loop count that differs between the ranks. Make that condition or count the same on "
-    "every rank, for example with an all_reduce. Or move the collective outside the `if`."
+    "for an `if`, a `break` or a loop count that differs between the ranks. Move the collective outside the `if`, or "
+    "let the ranks agree on the condition first, with an all_reduce."
 )
 
 

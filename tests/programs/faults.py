@@ -173,6 +173,17 @@ def learns_a_temperature_alone(rank, world_size, fixed):
         optimizer.step()  # <- here
 
 
+def learns_a_temperature_with_one_equal_step(rank, world_size, fixed):
+    log_alpha = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.Adam([log_alpha])
+    for step in range(4):
+        optimizer.zero_grad()
+        (log_alpha * (1 + rank + step)).backward()  # the same sign, so Adam's first step is the same
+        if fixed:
+            dist.all_reduce(log_alpha.grad)
+        optimizer.step()  # <- here
+
+
 def never_leaves_no_sync(rank, world_size, fixed):
     model, optimizer = learner(rank)
     for index in range(8):
