@@ -316,5 +316,5 @@ def test_an_extra_call_is_suggested_only_when_the_ranks_are_on_different_lines(l
         call = Call("0", 1, "all_gather", size=2 + rank, dtype="Float", done=False, site=[("train.py", line)])
         traces.append(dataclasses.replace(trace_of(rank, groups, [call], waiting=True), calls=[call]))
     [finding] = judge(traces).findings
-    assert "pad it" in finding.fix
+    assert "add zeros to make the tensors equally long" in finding.fix
     assert ("extra call" in finding.fix) == (lines[0] != lines[1])
