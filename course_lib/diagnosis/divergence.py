@@ -77,7 +77,7 @@ _CAUSES: dict[Cause, tuple[str, str, str]] = {  # what happened, the fix and the
         "03_ddp_from_scratch",
     ),
     "changed-outside": (
-        "its weights were changed outside the optimizer, and not alike on every rank",
+        "its weights were changed outside the optimizer, and differently on each rank",
         "Load checkpoints, add noise and copy weights in the same way on every rank, or broadcast afterwards.",
         "03_ddp_from_scratch",
     ),
