@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -139,7 +140,9 @@ def assert_silent(job):
 
 class Kernel:
     def __init__(self, temporary):
-        self.manager = KernelManager(kernel_name="python3")
+        # Over TCP, another test can take a port between the moment Jupyter picks it and the moment the kernel binds it.
+        self.sockets = tempfile.TemporaryDirectory()
+        self.manager = KernelManager(kernel_name="python3", transport="ipc", ip=f"{self.sockets.name}/kernel")
         self.manager.kernel_spec.argv[0] = sys.executable
         self.manager.start_kernel(cwd=str(ROOT), env=os.environ | {"TMPDIR": str(temporary)})
         self.client = self.manager.client()
@@ -167,3 +170,4 @@ class Kernel:
         self.client.stop_channels()
         with contextlib.suppress(RuntimeError):
             self.manager.shutdown_kernel(now=True)
+        self.sockets.cleanup()
