@@ -302,8 +302,9 @@ def _why_gradient(one: Step, moment: Moment, findings: Sequence[Finding]) -> tup
         )
         return " The ranks had different numbers of samples, so a mean of means may be why.", fix, "05_beyond_gradients"
     fix = (
-        "Look in the loss for a number that comes from one rank's samples alone: the mean and the deviation of the "
-        "advantages, or the count of a masked mean. Compute it over all ranks. Check too that actions, rewards and "
-        "noise do not depend on the number of ranks, since only the model's inputs were compared."
+        "Look in the loss for a number that depends on the ranks, such as the mean and the deviation of the "
+        "advantages, the count of a masked mean, or an all-reduced sum that should be a mean. It must have the value "
+        "that one process would get. Check too that actions, rewards and noise do not depend on the number of ranks, "
+        "since only the model's inputs were compared."
     )
     return "", fix, "05_beyond_gradients"

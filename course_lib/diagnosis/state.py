@@ -115,9 +115,12 @@ def _copy_differs(world: World, states: States) -> Finding | None:
     what = "copy of a trained network" if state.is_copy and _is_tied(states) else "network that no optimizer trains"
     message = f"`{state.path}`, a {what}, differed between the ranks {_when(apart)}."
     message += wording.odd_one_out({rank: repr(look.values) for rank, look in apart[-1].items()})
-    fix = "Update it on every rank, at the same optimizer steps. Count those steps, and not a rank's own episodes."
+    fix = (
+        "If the network that it follows has diverged, repair that first. Otherwise update the copy on every rank, at "
+        "the same optimizer steps. Count those steps, and not a rank's own episodes."
+    )
     if apart[0] is moments[0]:
-        fix = "Make it, or load its weights, after wrapping the trained network in DDP. Or broadcast it from rank 0."
+        fix = "Copy or load this network only after DDP has wrapped the one that learns. Or broadcast it from rank 0."
         if any(it.from_before_wrap for it in states.values()):
             message += " It was copied before DDP's constructor had given rank 0's weights to the other ranks."
     fix += " If each rank should have its own, nothing is wrong."
