@@ -80,7 +80,10 @@ def test_a_hang_across_hosts_is_explained_while_it_lasts_and_afterwards(nodes, t
     assert during, logs(agents)
     for node in nodes:
         node.close()
-    assert explained() == during
+    after = explained()
+    for earlier, later in zip(during.pop("ranks"), after.pop("ranks"), strict=True):  # the clocks ran on meanwhile
+        assert earlier["rank"] == later["rank"] and 0 < earlier["seconds"] <= later["seconds"]
+    assert after == during
     lines = {place["rank"]: place["line"] for place in reversed(during["findings"][0]["locations"])}
     assert lines == {0: line_of(SCRIPT, "dist.broadcast("), 1: line_of(SCRIPT, "dist.barrier(")}
 
