@@ -237,8 +237,8 @@ def run_rank(local_rank, local_world_size, init_method, train):
 
     # 2. Limit connections and threads. You can copy these lines as they are.
     if world_size == local_world_size:
-        # There is only one machine, so stop other machines from connecting to the ranks.
-        # These two settings pick a network connection. "lo" is the machine's connection to itself.
+        # All ranks are on this machine. So tell gloo and NCCL to use its private network,
+        # which no other machine can reach. macOS calls that network "lo0", and Linux "lo".
         name = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

@@ -174,7 +174,7 @@ def _differences(
             fix = "Decide whether to step from the averaged gradient or by an all_reduce, never from a rank's own loss."
             yield number, "update", f"{at}, {late} skipped a step that others took.", fix, "07_debugging_desyncs", ()
         if data := _other_data(one, moment):
-            message = f"{at}, the ranks together saw other data than one rank did: {data}."
+            message = f"{at}, this run used different data from the run with one rank: {data}."
             fix = f"{_COMPARABLE} If it normalises the model's inputs, it must use the mean of all ranks' samples."
             evidence, lesson = "", "04_two_network_ppo"
             if drift := next((it for it in findings if it.kind == "state-drifts"), None):
@@ -302,8 +302,8 @@ def _why_gradient(one: Step, moment: Moment, findings: Sequence[Finding]) -> tup
         )
         return " The ranks had different numbers of samples, so a mean of means may be why.", fix, "05_beyond_gradients"
     fix = (
-        "Look in the loss for a number that depends on the ranks, such as the mean and the deviation of the "
-        "advantages, the count of a masked mean, or an all-reduced sum that should be a mean. It must have the value "
+        "Look in the loss for a number that depends on the ranks, such as an all-reduced sum that should be a "
+        "mean, the count of a masked mean, or the mean and the deviation of the advantages. It must have the value "
         "that one process would get. Check too that actions, rewards and noise do not depend on the number of ranks, "
         "since only the model's inputs were compared."
     )

@@ -167,7 +167,7 @@ def _judge(one: _Trial, many: _Trial, hint: str) -> Comparison:
     count = len(one.steps[0])
     message = f"{many.ranks} ranks compute what one rank does, in {count} optimizer step{'s' * (count != 1)}."
     if (gap := largest_gap(many.steps)) < 0.1:  # or the learning rate makes up for a factor
-        message += f" The gradients differ by at most ≈ {gap:.0e} of their size, which is rounding." if gap else ""
+        message += f" The gradients differ only by rounding, with a relative error of ≈ {gap:.0e}." if gap else ""
     return Comparison("equal", (Finding("equal", message), *warnings))
 
 

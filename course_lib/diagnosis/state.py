@@ -59,7 +59,7 @@ def _when(moments: Sequence[Mapping[int, Look]]) -> str:
     steps = [next(iter(moment.values())).step for moment in moments]
     if len(steps) == 1:
         return f"when it was checked, at optimizer step {steps[0]}"
-    return f"in {len(steps)} checks, from optimizer step {steps[0]} to step {steps[-1]}"
+    return f"at optimizer step {steps[0]}, and still at step {steps[-1]}"
 
 
 def find_state_faults(world: World) -> list[Finding]:

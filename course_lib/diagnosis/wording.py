@@ -26,8 +26,8 @@ SAME_MODEL = (
 )
 _VOTE = (
     "Every rank must call the same collectives in the same order. With DDP, `backward()` calls collectives too. Look "
-    "for an `if`, a `break` or a loop count that differs between the ranks. Move the collective outside the `if`, or "
-    "let the ranks agree on the condition first, with an all_reduce."
+    "for an `if`, a `break` or a loop count that differs between the ranks. Move the collective outside the `if`. If "
+    "the condition depends on a rank's data, you can instead let the ranks vote on it, with an all_reduce."
 )
 
 
@@ -277,9 +277,8 @@ def _fix_and_lesson(desync: Desync) -> tuple[str, str]:
         )
     if forwards:
         return (
-            "A forward pass through the wrapper can call a collective, even under no_grad. If only some ranks "
-            "validate or act, call model.module there. If they are training, make every rank take the same number "
-            "of steps.",
+            "A forward pass through the wrapper can call a collective, even under no_grad. Use model.module to "
+            "validate or to choose actions. In training, make every rank call the wrapper equally often.",
             "06_validation",
         )
     if desync.kind == "collective-mismatch" and len({(call.op, call.origin) for call in calls}) == 1:
