@@ -237,8 +237,8 @@ def run_rank(local_rank, local_world_size, init_method, train):
 
     # 2. Limit connections and threads. You can copy these lines as they are.
     if world_size == local_world_size:
-        # All ranks are on this machine. So tell gloo and NCCL to use its private network,
-        # which no other machine can reach. macOS calls that network "lo0", and Linux "lo".
+        # All ranks are on this machine, so let gloo and NCCL use only the address 127.0.0.1.
+        # They need the system's name for that address: "lo0" on macOS, and "lo" on Linux.
         name = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

@@ -21,7 +21,7 @@ FAULTS = {  # the first four are lesson 05's
     "schedule": (4, "update", "the learning rate was not. One rank alone has 0.00980"),
     "seed": (0, "initial-weights", "torch.manual_seed"),
     "own-seed": (1, "data", "To make the script comparable"),
-    "overlap": (4, "data", "the inputs of Sequential had the same size, but different values"),
+    "overlap": (4, "data", "the inputs of Sequential had different values"),
     "summed": (1, "gradient-scale", "times as large"),
     "bypass": (1, "gradient", "also differ from each other"),
     "dropout": (1, "gradient", "dropout"),

@@ -174,7 +174,7 @@ def _differences(
             fix = "Decide whether to step from the averaged gradient or by an all_reduce, never from a rank's own loss."
             yield number, "update", f"{at}, {late} skipped a step that others took.", fix, "07_debugging_desyncs", ()
         if data := _other_data(one, moment):
-            message = f"{at}, this run used different data from the run with one rank: {data}."
+            message = f"{at}, the two runs used different data: {data}."
             fix = f"{_COMPARABLE} If it normalises the model's inputs, it must use the mean of all ranks' samples."
             evidence, lesson = "", "04_two_network_ppo"
             if drift := next((it for it in findings if it.kind == "state-drifts"), None):
@@ -251,7 +251,7 @@ def _other_data(one: Step, moment: Moment) -> str:
             model, counts = key.partition(" ")[0], [sum(it.count for it in batches) for batches in (pooled, whole)]
             if counts[0] != counts[1]:
                 return f"{counts[0]:,} numbers went into {model}, in place of {counts[1]:,}"
-            return f"the inputs of {model} had the same size, but different values"
+            return f"the inputs of {model} had different values"
     return ""
 
 
@@ -300,7 +300,7 @@ def _why_gradient(one: Step, moment: Moment, findings: Sequence[Finding]) -> tup
             "Divide each rank's sum of losses by the mean count of all ranks, and not by its own count. If you do so "
             "already, look for another statistic of a rank's own samples, such as the mean of the advantages."
         )
-        return " The ranks had different numbers of samples, so a mean of means may be why.", fix, "05_beyond_gradients"
+        return " The ranks had different numbers of samples. Is the loss a mean of means?", fix, "05_beyond_gradients"
     fix = (
         "Look in the loss for a number that depends on the ranks, such as an all-reduced sum that should be a "
         "mean, the count of a masked mean, or the mean and the deviation of the advantages. It must have the value "

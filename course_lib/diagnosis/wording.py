@@ -26,8 +26,8 @@ SAME_MODEL = (
 )
 _VOTE = (
     "Every rank must call the same collectives in the same order. With DDP, `backward()` calls collectives too. Look "
-    "for an `if`, a `break` or a loop count that differs between the ranks. Move the collective outside the `if`. If "
-    "the condition depends on a rank's data, you can instead let the ranks vote on it, with an all_reduce."
+    "for an `if`, a `break` or a loop count that differs between the ranks. Move the collective outside the `if`, or "
+    "make every rank take the same branch, with a vote (an all_reduce) before the `if`."
 )
 
 
