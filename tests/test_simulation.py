@@ -107,7 +107,7 @@ def test_real_gpus_are_demanded_at_once():
 @pytest.mark.parametrize(
     ("parts", "jobs"),
     [
-        (["03"], "10 on NCCL, 0 on GPUs over gloo, 1 on the CPU"),
+        (["tests", "03"], "10 on NCCL, 0 on GPUs over gloo, 1 on the CPU"),
         pytest.param(["tests", "00"], "2 on NCCL, 0 on GPUs over gloo, 2 on the CPU", marks=pytest.mark.acceptance),
     ],
 )

@@ -10,13 +10,19 @@ pytestmark = pytest.mark.gpu
 PROGRAMS = ROOT / "tests" / "programs" / "on_gpus.py"
 FAULTS = {
     "validates_on_rank_0": (
-        "desynced",
+        "desynced collective-mismatch",
         "rank 0 is in DDP's buffer broadcast in the forward of Sequential; rank 1 is in barrier",
     ),
-    "stops_on_its_own_kl": ("desynced", "rank 0 is in gradient bucket 1 of Linear; rank 1 is in barrier"),
-    "bypasses_the_wrapper": ("diverged", "at optimizer step 1. Likely cause: the loss did not come from a call"),
-    "skips_a_head_beside_sync_batch_norm": ("desynced", "rank 0 is in SyncBatchNorm's all_reduce inside backward"),
-    "misses_the_first_collective": ("desynced", "Rank 1 has left, but rank 0 waits in all_reduce"),
+    "stops_on_its_own_kl": (
+        "desynced collective-mismatch",
+        "rank 0 is in gradient bucket 1 of Linear; rank 1 is in barrier",
+    ),
+    "bypasses_the_wrapper": ("diverged bypass", "at optimizer step 1. Likely cause: the loss did not come from a call"),
+    "skips_a_head_beside_sync_batch_norm": (
+        "desynced collective-mismatch",
+        "rank 0 is in SyncBatchNorm's all_reduce inside backward",
+    ),
+    "misses_the_first_collective": ("desynced left-early", "Rank 1 has left, but rank 0 waits in all_reduce"),
 }
 
 
