@@ -20,13 +20,12 @@ from course_lib.rl.update import clipped_loss
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     # solution:
-    # Why this is right: this is `global_loss` from fault 2. Every rank divides by the same
-    # mean count, so the average of the ranks' results is the global mean.
-    # For the loss, DDP does that averaging. For the KL, `update` does it below.
+    # Why this is right: this is `global_loss` from fault 2. Every rank divides by the global
+    # count and multiplies by the world size, so the average of the ranks' results is the
+    # global mean. For the loss, DDP does that averaging. For the KL, `update` does it below.
     count = valid.sum()
     dist.all_reduce(count)
-    mean_count = count / dist.get_world_size()
-    return values[valid].sum() / mean_count
+    return values[valid].sum() / count * dist.get_world_size()
     # starter:
     # return values[valid].sum() / valid.sum()
     # end

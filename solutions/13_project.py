@@ -228,29 +228,34 @@ def train(rank, world_size, device, folder, iterations):
         torch.save(weights, folder / "checkpoint.pt")
 
 
-# Why this is right (milestone 1): these two functions are lesson 01's ddp_setup.py.
-def run_rank(local_rank, local_world_size, init_method, train):
-    # 1. Find the rank and the world size.
-    rank, world_size = local_rank, local_world_size  # right if there is only one machine
-    if init_method == "env://":  # torchrun sets RANK and WORLD_SIZE
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-
-    # 2. Limit connections and threads. You can copy these lines as they are.
-    if world_size == local_world_size:
-        # All ranks are on this machine, so let gloo and NCCL use only the address 127.0.0.1.
-        # They need the system's name for that address: "lo0" on macOS, and "lo" on Linux.
+# Why this is right (milestone 1): these three functions are lesson 01's ddp_setup.py.
+def set_defaults(on_one_machine):
+    torch.set_num_threads(1)  # without this, every rank starts one thread for each core
+    if on_one_machine:
+        # Tell gloo and NCCL to use the loopback interface, the machine's connection to itself.
+        # Then other machines cannot send messages to the ranks.
         name = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
-    torch.set_num_threads(1)  # without this, every rank starts one thread for each core
 
-    # 3. Choose the device.
+
+def run_rank(local_rank, local_world_size, init_method, train):
+    # 1. Find the rank and the world size.
+    if init_method == "env://":  # torchrun has set RANK and WORLD_SIZE
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:  # mp.spawn has started all ranks on this one node
+        rank, world_size = local_rank, local_world_size
+    set_defaults(on_one_machine=world_size == local_world_size)
+
+    # 2. Choose the device.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
-    if gpus:
+    if gpus == 0:
+        device = torch.device("cpu")
+    else:
+        device = torch.device("cuda", local_rank % gpus)  # with one GPU, every rank gets cuda:0
         torch.cuda.set_device(device)
 
-    # 4. Choose the backend, and join the process group.
+    # 3. Choose the backend, and join the process group.
     if gpus >= local_world_size:  # NCCL needs one GPU for each rank
         dist.init_process_group(
             "nccl",
@@ -262,7 +267,7 @@ def run_rank(local_rank, local_world_size, init_method, train):
     else:
         dist.init_process_group("gloo", init_method, rank=rank, world_size=world_size)
 
-    # 5. Train, and close the process group.
+    # 4. Train, and close the process group.
     train(rank, world_size, device)
     dist.destroy_process_group()
     time.sleep(0.2)  # without a pause, gloo sometimes crashes as the process exits

@@ -38,7 +38,7 @@ SCRIPTS = {
     "unused_head": ("crashed unused-parameters", "no gradient to aux_value.weight and aux_value.bias of Phasic"),
     "rank0_validation": (
         "desynced collective-mismatch",
-        "rank 0 is in DDP's buffer broadcast in the forward of Sequential; rank 1 is in b",
+        "rank 0 is in DDP's buffer broadcast in the forward pass of Sequential; rank 1 is in b",
     ),
     "kl_early_stop": ("desynced collective-mismatch", "rank 0 is in gradient bucket 1 of Linear; rank 1 is in barrier"),
     "bucket_order": ("desynced collective-mismatch", "rank 1 is in gradient bucket 1 of MultiTask"),

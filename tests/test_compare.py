@@ -30,9 +30,9 @@ FAULTS = {  # the first four are lesson 05's
     "scaled-rate": (1, "update", "One rank alone has 0.01; ranks"),
     "betas": (2, "update", "Its state or its settings differ"),
     "skip": (3, "update", "rank 1 skipped a step"),
-    "frozen": (0, "initial-weights", "Parameters: policy.0.bias."),
-    "loud-value": (1, "gradient", "Parameters: policy.0.weight"),
-    "decay": (7, "update", "Parameters: value.0.weight."),
+    "frozen": (0, "initial-weights", "Affected parameters: policy.0.bias."),
+    "loud-value": (1, "gradient", "Affected parameters: policy.0.weight"),
+    "decay": (7, "update", "Affected parameters: value.0.weight."),
 }
 
 

@@ -101,10 +101,11 @@ def test_a_lesson_folds_its_checks_and_fits_the_screen(path):
 
 
 def test_every_lesson_writes_the_same_ddp_setup():
-    cells = [cell for path in LESSONS for cell in code_cells(nbformat.read(path, 4))]
-    copies = [
-        cell.source.partition("\n")[2] for cell in cells if re.match(r"%%writefile \S+/ddp_setup.py", cell.source)
-    ]
+    copies = []
+    for path in LESSONS:
+        sources = [cell.source for cell in code_cells(nbformat.read(path, 4))]
+        if parts := [it.partition("\n")[2] for it in sources if re.match(r"%%writefile (-a )?\S+/ddp_setup.py", it)]:
+            copies.append("\n".join(parts))
     assert len(copies) >= 8 and len(set(copies)) == 1
 
 

@@ -191,7 +191,7 @@ def _differences(
             )
             yield number, "gradient-scale", message, fix, "03_ddp_from_scratch", wrong
         share = _share([parameter.gradient for parameter in wrong])
-        amount = f"differs by {100 * share:.2g}%" if share < 0.995 else "is altogether different"
+        amount = f"differs by {100 * share:.2g}%" if share < 0.995 else "is completely different"
         inputs = "the model's inputs were the same, but" if one.batches else "no model's inputs were seen, and"
         why, fix, lesson = _why_gradient(one, moment, findings)
         yield number, "gradient", f"{at}, {inputs} the gradient {amount}.{why}", fix, lesson, wrong
@@ -297,8 +297,8 @@ def _why_gradient(one: Step, moment: Moment, findings: Sequence[Finding]) -> tup
     counts = {rank: sum(it.count for some in step.batches.values() for it in some) for rank, step in moment.items()}
     if len(set(counts.values())) > 1:
         fix = (
-            "Divide each rank's sum of losses by the mean count of all ranks, and not by its own count. If you do so "
-            "already, look for another statistic of a rank's own samples, such as the mean of the advantages."
+            "Divide each rank's sum of losses by the number of samples on all ranks, and multiply by the world size. "
+            "If the loss is already right, check whether each rank normalises its advantages with its own mean."
         )
         return " The ranks had different numbers of samples. Is the loss a mean of means?", fix, "05_beyond_gradients"
     fix = (

@@ -161,7 +161,9 @@ def _judge(one: _Trial, many: _Trial, hint: str) -> Comparison:
         return failure
     warnings = tuple(finding for finding in many.run.findings if finding.kind != "diverged")
     if found := first_difference(one.steps[0], many.steps, warnings):
-        message = found.message + f" Parameters: {wording.listed(found.parameters, most=4)}." * bool(found.parameters)
+        message = found.message + f" Affected parameters: {wording.listed(found.parameters, most=4)}." * bool(
+            found.parameters
+        )
         finding = Finding("different", message, found.locations, found.fix, found.lesson)
         return Comparison("different", (finding,), found.step, found.cause, found.parameters)
     count = len(one.steps[0])

@@ -25,7 +25,7 @@ _CAUSES: dict[Cause, tuple[str, str, str]] = {  # what happened, the fix and the
     ),
     "bypass": (
         "the loss did not come from a call to the DDP wrapper, so the gradients were not averaged",
-        "In the forward pass that computes the loss, call the DDP wrapper, and not the plain model inside it.",
+        "Find the forward pass that computes this loss. It must call the DDP wrapper, and not the plain model.",
         "04_two_network_ppo",
     ),
     "unprepared": (
@@ -63,7 +63,7 @@ _CAUSES: dict[Cause, tuple[str, str, str]] = {  # what happened, the fix and the
     ),
     "unwrapped": (
         "the model is not wrapped in DDP, and nothing else averages its gradients",
-        "Wrap it in DDP, or make it part of a model that is wrapped, and compute its loss through the wrapper.",
+        "Wrap this model in DDP, or put it inside a model that is wrapped. Then compute the loss through the wrapper.",
         "03_ddp_from_scratch",
     ),
     "added-late": (
@@ -218,7 +218,7 @@ def _not_finite(replicas: Replicas, name: str) -> Finding | None:
         message += " The gradients that backward had given were finite."
     else:
         fix = "Check the weights with torch.isfinite after each line that loads or changes them."
-    message += f" Parameters: {wording.listed(first[sources[0]].parameters, most=4)}."
+    message += f" Affected parameters: {wording.listed(first[sources[0]].parameters, most=4)}."
     sites = {
         rank: [*replicas[rank].backward_site[:1], *first[rank].site[:1]] or replicas[rank].site for rank in sources
     }

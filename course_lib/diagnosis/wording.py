@@ -12,8 +12,8 @@ _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "
 # For each of DDP's and Join's own collectives: in a sentence, and in a box of the timeline.
 _PHRASES = {
     "constructor": ("DDP's constructor", "DDP constructor"),
-    "buffers": ("DDP's buffer broadcast in the forward of {network}", "buffers of {network}"),
-    "rebuild": ("DDP's bucket rebuild in the forward of {network}", "rebuild of {network}"),
+    "buffers": ("DDP's buffer broadcast in the forward pass of {network}", "buffers of {network}"),
+    "rebuild": ("DDP's bucket rebuild in the forward pass of {network}", "rebuild of {network}"),
     "bucket": ("gradient bucket{bucket} of {network}", "bucket{bucket} of {network}"),
     "unused": ("DDP's search for unused parameters of {network}", "unused in {network}"),
     "join": ("Join's count of the ranks that still train", "Join's count"),
@@ -24,10 +24,10 @@ SAME_MODEL = (
     "Build the same model on every rank, with the same layers frozen. If a size comes from a rank's own data or "
     "environment, agree on it first, for example with an all_reduce (MAX)."
 )
-_VOTE = (
-    "Every rank must call the same collectives in the same order. With DDP, `backward()` calls collectives too. Look "
-    "for an `if`, a `break` or a loop count that differs between the ranks. Move the collective outside the `if`, or "
-    "make every rank take the same branch, with a vote (an all_reduce) before the `if`."
+_SAME_CALLS = (
+    "Every rank must call the same collectives in the same order. Look for an `if`, a `break` or a loop that makes "
+    "only some ranks reach one of these lines. If its condition comes from a rank's own data, all_reduce that "
+    "value first, so that all ranks decide alike."
 )
 
 
@@ -261,7 +261,8 @@ def _fix_and_lesson(desync: Desync) -> tuple[str, str]:
             if network.key in networks and network.without_gradient and "bucket" in origins and not in_backward:
                 return (
                     f"On rank {rank} the last backward gave no gradient to {listed(network.without_gradient)}. "
-                    f"If DDP has find_unused_parameters=False, that rank never sent their bucket. Otherwise: {_VOTE}",
+                    f"If DDP has find_unused_parameters=False, that rank never sent their bucket. "
+                    f"Otherwise: {_SAME_CALLS}",
                     "08_buckets_and_syncbn",
                 )
     forwards = [call for call in calls if call.origin in ("buffers", "rebuild")]
@@ -289,7 +290,7 @@ def _fix_and_lesson(desync: Desync) -> tuple[str, str]:
         if any(call.site != calls[0].site for call in calls):
             fix += " The ranks stopped at different lines, so one rank may also have made an extra call."
         return fix, "02_backends"
-    return _VOTE, "07_debugging_desyncs"
+    return _SAME_CALLS, "07_debugging_desyncs"
 
 
 def explain_rendezvous(proof: StuckRendezvous) -> Finding:

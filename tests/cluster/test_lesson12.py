@@ -54,9 +54,9 @@ def test_the_last_batch_file_saves_on_its_warning(slurm):
 
 
 def test_the_repaired_spawn_script_meets_on_two_nodes(slurm):
-    script = re.sub(r'os.environ\["MASTER_ADDR"\].*', "", scripts("01_spawning")["ppo_job_guarded.py"])
+    script = re.sub(r'os.environ\["MASTER_ADDR"\].*', "", scripts("01_spawning")["rl_job_guarded.py"])
     on_the_cpu = {'"nccl"': '"gloo"', ".to(rank), device_ids=[rank]": "", "policy, value)": "(rank, world_size))"}
-    (slurm.folder / "ppo_job.py").write_text(changed(script, {"tcp://127.0.0.1:29500": "env://"} | on_the_cpu))
+    (slurm.folder / "rl_job.py").write_text(changed(script, {"tcp://127.0.0.1:29500": "env://"} | on_the_cpu))
     (lines,) = re.findall(r"(?s)```bash\n(export MASTER_ADDR.*?)```", "\n".join(sources("12_cluster")))
     header = changed(scripts("12_cluster")["job.sbatch"], SMALLER).partition("srun ")[0]
     job, log = submit(slurm, "spawn", header + changed(lines, {"--gpus=4": "--gpus=1"}))

@@ -11,7 +11,7 @@ PROGRAMS = ROOT / "tests" / "programs" / "on_gpus.py"
 FAULTS = {
     "validates_on_rank_0": (
         "desynced collective-mismatch",
-        "rank 0 is in DDP's buffer broadcast in the forward of Sequential; rank 1 is in barrier",
+        "rank 0 is in DDP's buffer broadcast in the forward pass of Sequential; rank 1 is in barrier",
     ),
     "stops_on_its_own_kl": (
         "desynced collective-mismatch",
