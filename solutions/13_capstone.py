@@ -123,7 +123,7 @@ def learn(policy, value, optimizers, rollout, shuffler):
         for times in torch.randperm(STEPS, generator=shuffler).chunk(MINIBATCHES):
             observations = rollout.observations[times]  # [time steps, environments, 4]
             # `shares` says how much each sample counts in the loss. An invalid sample
-            # gets 0. A valid one gets 1 / (this minibatch's mean count), as in lesson 05.
+            # gets 0. A valid one gets world size / global count, as in lesson 05.
             shares = rollout.valid[times] / counts[times].sum()
 
             log_probs, _ = log_prob_and_entropy(policy(observations), rollout.actions[times])

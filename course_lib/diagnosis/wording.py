@@ -26,8 +26,8 @@ SAME_MODEL = (
 )
 _SAME_CALLS = (
     "Every rank must call the same collectives in the same order. Look for an `if`, a `break` or a loop that makes "
-    "only some ranks reach one of these lines. If its condition comes from a rank's own data, all_reduce that "
-    "value first, so that all ranks decide alike."
+    "only some ranks reach one of these lines. If it tests the rank, move the collective out of it. If it tests a "
+    "rank's own data, all_reduce that value first, so that all ranks decide alike."
 )
 
 
