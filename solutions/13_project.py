@@ -233,7 +233,7 @@ def set_defaults(on_one_machine):
     torch.set_num_threads(1)  # without this, every rank starts one thread for each core
     if on_one_machine:
         # Tell gloo and NCCL to use the loopback interface, the machine's connection to itself.
-        # Then other machines cannot send messages to the ranks.
+        # Then other machines cannot reach gloo or NCCL. This does not protect a TCP store.
         name = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
