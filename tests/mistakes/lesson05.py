@@ -12,7 +12,7 @@ MISTAKES = {
         ("samples = samples.double()", "pass", "Convert the samples"),
     ],
     "05_early_stop": [
-        ("count / dist.get_world_size()", "count", "half the length"),
+        ("count * dist.get_world_size()", "count", "half the length"),
         ('masked_mean(log_ratio.exp() - 1 - log_ratio, batch["valid"])', OWN_KL, "mean of the ranks' means"),
         (AVERAGE, f"kl = {OWN_KL}\n        dist.all_reduce(kl, dist.ReduceOp.MAX)", "largest of the ranks'"),
         (AVERAGE, "dist.all_reduce(kl, dist.ReduceOp.MAX)", "largest of the ranks'"),
