@@ -89,7 +89,7 @@ def test_lesson_00_opens_runs_and_shows_described_pictures(lab):
 @pytest.mark.browser
 def test_a_link_to_a_section_leads_to_that_section(lab):
     page, _ = lab
-    page.evaluate(SCROLL_TO, "repeats the race over nine seeds")
+    page.evaluate(SCROLL_TO, "repeats the race nine times")
     page.get_by_role("link", name="performance page").click()
     shown = "() => jupyterapp.shell.currentWidget.title.label"
     assert wait_until(lambda: page.evaluate(shown) == "performance.md", 30)

@@ -66,7 +66,7 @@ def test_a_deck_shows_a_formula_and_opens_the_speakers_notes(built, page):
     assert_subscript_is_drawn(page.locator("section.present math[display=block]"))
     with page.expect_popup() as opened:
         page.keyboard.press("s")
-    opened.value.get_by_text("The code uses a shorter form of the same sum").first.wait_for()
+    opened.value.get_by_text("An action also affects the steps after it").first.wait_for()
 
 
 def test_the_site_shows_formulas_enlarges_a_diagram_and_leads_to_an_exercise_and_its_solution(built, page):
